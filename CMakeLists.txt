@@ -1,0 +1,74 @@
+cmake_minimum_required(VERSION 3.25)
+project(foldnorm LANGUAGES CXX)
+
+option(FOLDNORM_CUDA "Build the CUDA kernels if nvcc is found" ON)
+option(FOLDNORM_TESTS "Build the C++ tests" OFF)
+option(FOLDNORM_STRICT "Fail on a warning, a register spill, or a missing nvcc or GoogleTest" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+include(cmake/Cuda.cmake)
+
+include_directories(src)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
+                    "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${FOLDNORM_STRICT}>>:-Werror>")
+
+add_library(foldnorm_plan OBJECT src/plan/cpu.cpp src/plan/forced.cpp src/plan/geometry.cpp
+            src/plan/row_norm.cpp src/plan/row_pass.cpp src/plan/tanimoto.cpp)
+target_include_directories(foldnorm_plan PUBLIC include)
+
+add_library(foldnorm SHARED src/api/checks.cpp src/api/entry_points.cpp src/cpu/choose.cpp)
+add_library(foldnorm::foldnorm ALIAS foldnorm)
+target_include_directories(foldnorm PUBLIC include)
+target_link_libraries(foldnorm PRIVATE foldnorm_plan)
+target_compile_definitions(foldnorm PRIVATE FOLDNORM_CUDA_VERSION="${FOLDNORM_CUDA_VERSION}"
+                           FOLDNORM_CUDA_ARCHITECTURES="${FOLDNORM_CUDA_BUILT_FOR}")
+
+function(add_cpu_kernels isa)
+  add_library(foldnorm_${isa} OBJECT src/cpu/kernels.cpp)
+  target_include_directories(foldnorm_${isa} PRIVATE include)
+  target_compile_definitions(foldnorm_${isa} PRIVATE FOLDNORM_ISA=${isa} FOLDNORM_ISA_NAME="${isa}")
+  target_compile_options(foldnorm_${isa} PRIVATE -fno-math-errno ${ARGN})
+  target_link_libraries(foldnorm PRIVATE foldnorm_${isa})
+endfunction()
+
+# The baseline comes first: of a standard function that several define, the linker keeps the first.
+add_cpu_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
+  # GCC 12 warns about its own AVX-512 header.
+  add_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
+                  "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized$<SEMICOLON>-Wno-uninitialized>")
+endif()
+
+if(FOLDNORM_CUDA_VERSION)
+  target_sources(foldnorm PRIVATE
+    src/cuda/row_norm_staged_backward.cu src/cuda/row_norm_staged_forward.cu
+    src/cuda/row_norm_direct_backward.cu src/cuda/row_norm_direct_forward.cu
+    src/cuda/row_norm.cu src/cuda/tanimoto.cu src/cuda/floor.cu src/cuda/device.cu)
+else()
+  target_sources(foldnorm PRIVATE src/cuda/absent.cpp)
+endif()
+# CUDA's runtime is linked in and kept private, so the library loads beside any other version of it.
+target_link_options(foldnorm PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+
+if(SKBUILD)
+  # The wheel holds the library, and all that the PyTorch binding is later compiled from.
+  install(TARGETS foldnorm LIBRARY DESTINATION foldnorm/_native)
+  install(DIRECTORY include DESTINATION foldnorm/_native)
+  install(DIRECTORY torch/ DESTINATION foldnorm/_native/binding)
+endif()
+
+if(FOLDNORM_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

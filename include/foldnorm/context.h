@@ -1,0 +1,34 @@
+// Where a call runs. The library never allocates, synchronizes or starts threads.
+//
+// Every operator is a struct of arguments with three functions:
+//   workspace_bytes(args, context)   the scratch memory that run() needs, often 0
+//   run(args, context, workspace)    on a CUDA device, only enqueues work on the stream
+//   describe(args, context)          the plan that run() would follow, for people to read
+// They throw std::invalid_argument for wrong arguments and std::runtime_error when CUDA fails.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string_view>
+
+namespace foldnorm {
+
+// Calls body(begin, end) on disjoint ranges that cover [0, count), and returns when all are done.
+using ParallelFor = void (*)(std::int64_t count,
+                             const std::function<void(std::int64_t, std::int64_t)>& body);
+
+// Memory on the context's device, aligned to 16 bytes. Its contents do not matter.
+using Workspace = std::span<std::byte>;
+
+struct Context {
+  int cuda_device = -1;                // negative: the CPU
+  void* stream = nullptr;              // a cudaStream_t of that device
+  ParallelFor parallel_for = nullptr;  // null: the calling thread does all the CPU's work
+  // Choices forced on the CUDA plan, as in "packs=2 threads=128". For tests and tuning: the names
+  // follow the kernels and may change.
+  std::string_view forced_plan = {};
+};
+
+}  // namespace foldnorm

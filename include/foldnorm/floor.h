@@ -1,0 +1,14 @@
+// The yardstick of the benchmarks: a CUDA kernel that only moves bytes.
+#pragma once
+
+#include "foldnorm/context.h"
+#include "foldnorm/types.h"
+
+namespace foldnorm {
+
+// Copies `bytes` bytes, or only reads them if `destination` is null. The pointers and the size are
+// multiples of 16.
+FOLDNORM_API void move_bytes(const void* source, void* destination, std::size_t bytes,
+                             const Context& context);
+
+}  // namespace foldnorm

@@ -1,0 +1,57 @@
+// LayerNorm and RMSNorm over each row of a matrix. Every operand may have its own dtype.
+#pragma once
+
+#include <string>
+
+#include "foldnorm/context.h"
+#include "foldnorm/types.h"
+
+namespace foldnorm {
+
+enum class Norm : std::uint8_t { layer, rms };
+
+// output = normalize(input [+ residual]) * (weight_offset + weight) + bias
+struct RowNormForward {
+  Norm norm = Norm::layer;
+  std::int64_t rows = 0;
+  std::int64_t width = 0;
+  ConstRows input = {};
+  ConstRows residual = {};  // optional, together with `sum`
+  ConstVector weight = {};  // optional: without it the scale is 1
+  ConstVector bias = {};    // optional
+  float eps = 1e-5F;
+  float weight_offset = 0;
+  Rows output = {};       // may be `input` itself
+  Rows sum = {};          // input + residual; what is normalized is this rounded value
+  float* mean = nullptr;  // optional, one a row, for the backward pass; not written for Norm::rms
+  float* rstd = nullptr;  // optional, one a row
+};
+
+// Every gradient is optional, and one that is absent costs nothing.
+struct RowNormBackward {
+  Norm norm = Norm::layer;
+  std::int64_t rows = 0;
+  std::int64_t width = 0;
+  ConstRows input = {};  // what was normalized: the forward's `sum` if it had a residual
+  ConstRows grad_output = {};
+  ConstRows grad_sum = {};  // optional; added to grad_input
+  ConstVector weight = {};
+  float weight_offset = 0;
+  const float* mean = nullptr;  // not read for Norm::rms
+  const float* rstd = nullptr;
+  Rows grad_input = {};
+  Rows grad_residual = {};  // grad_input once more, for a residual of another dtype
+  Vector grad_weight = {};
+  Vector grad_bias = {};
+};
+
+FOLDNORM_API std::size_t workspace_bytes(const RowNormForward& args, const Context& context);
+FOLDNORM_API void run(const RowNormForward& args, const Context& context, Workspace workspace = {});
+FOLDNORM_API std::string describe(const RowNormForward& args, const Context& context);
+
+FOLDNORM_API std::size_t workspace_bytes(const RowNormBackward& args, const Context& context);
+FOLDNORM_API void run(const RowNormBackward& args, const Context& context,
+                      Workspace workspace = {});
+FOLDNORM_API std::string describe(const RowNormBackward& args, const Context& context);
+
+}  // namespace foldnorm

@@ -1,0 +1,44 @@
+// Views of memory that the caller owns. A null `data` means that the operand is absent.
+#pragma once
+
+#include <cstdint>
+
+#define FOLDNORM_API __attribute__((visibility("default")))
+
+namespace foldnorm {
+
+enum class DType : std::uint8_t { float32, float16, bfloat16 };
+
+constexpr int size_of(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
+
+// Rows of adjacent elements, `stride` elements apart. Only an element's own alignment is needed.
+// A stride of 0 repeats one row.
+struct ConstRows {
+  const void* data = nullptr;
+  DType dtype = DType::float32;
+  std::int64_t stride = 0;
+  // If not 0, rows come in groups of this many that start `group_stride` elements apart, like the
+  // heads of one token's queries in a qkv tensor. There are then fewer than 2^31 rows.
+  std::uint32_t group_rows = 0;
+  std::int64_t group_stride = 0;
+};
+
+// Rows to write. They must not overlap each other.
+struct Rows {
+  void* data = nullptr;
+  DType dtype = DType::float32;
+  std::int64_t stride = 0;
+};
+
+// One value for each column.
+struct ConstVector {
+  const void* data = nullptr;
+  DType dtype = DType::float32;
+};
+
+struct Vector {
+  void* data = nullptr;
+  DType dtype = DType::float32;
+};
+
+}  // namespace foldnorm

@@ -1,0 +1,1 @@
+"""`foldnorm bench`: the operators beside the memory floor and their peers."""

@@ -1,0 +1,184 @@
+"""The options of `foldnorm bench`."""
+
+import argparse
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from foldnorm import _binding, timing
+from foldnorm.bench import cases, host, providers, report, runner
+from foldnorm.bench.cases import Case
+from foldnorm.bench.measure import MODES
+from foldnorm.errors import UsageError
+
+_MEMORY_OF_JOB = 6 << 30  # on the card, while it checks the largest standard case
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "filters",
+        nargs="*",
+        metavar="FILTER",
+        help="keep the cases whose name contains any of these",
+    )
+    add("--list", action="store_true", help="print the cases and stop")
+    add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    add("--mode", choices=MODES, help="only this one (default: both)")
+    add(
+        "--peers",
+        help=f"'none', or some of {','.join(providers.PEERS)} (default: all that are installed; on the CPU, eager)",
+    )
+    add("--jobs", type=_positive, help="processes that compile the peers side by side")
+    add("--json", type=Path, metavar="FILE", help="also write the results there")
+    add(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw a sweep as .png, .svg or .pdf; needs matplotlib",
+    )
+    add("--force", action="store_true", help="let --json and --plot replace a file")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead(
+        "--case",
+        action="append",
+        help="a case of your own, like 'ln 4096x768 bfloat16'; may be repeated",
+    )
+    instead(
+        "--sweep",
+        choices=("widths", "rows"),
+        help="many widths at one total size, or many row counts at one width",
+    )
+    instead(
+        "--host", action="store_true", help="the host's time for a module call on a tiny tensor"
+    )
+    add = parser.add_argument_group("sweeps").add_argument
+    add("--operator", default="ln", help="(default: %(default)s)")
+    add("--dtype", default="bfloat16", help="(default: %(default)s)")
+    add("--elements", type=_positive, default=1 << 26, help="the total size (default: %(default)s)")
+    add("--width", type=_positive, default=4096, help="of a sweep over rows (default: %(default)s)")
+
+
+def _choose_cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
+    if options.case:
+        known = [Case.parse(text) for text in options.case]
+    elif options.sweep == "widths":
+        known = cases.width_sweep(options.operator, options.dtype, options.elements)
+    elif options.sweep == "rows":
+        known = cases.row_sweep(options.operator, options.dtype, options.elements, options.width)
+    else:
+        known = list(cases.TARGETS) if device.type == "cuda" else cases.CPU_CASES
+    chosen = [case for case in known if any(part in str(case) for part in options.filters or [""])]
+    if not chosen:
+        raise UsageError(
+            f"no case contains {' or '.join(map(repr, options.filters))}; --list shows them"
+        )
+    return chosen
+
+
+def _choose_peers(text: str | None, device: torch.device) -> list[str]:
+    if text is None:
+        return (
+            list(filter(providers.is_installed, providers.PEERS))
+            if device.type == "cuda"
+            else ["eager"]
+        )
+    peers = [] if text == "none" else list(dict.fromkeys(text.split(",")))
+    for peer in peers:
+        if peer not in providers.PEERS:
+            raise UsageError(f"'{peer}' is no peer; there are {', '.join(providers.PEERS)}")
+        if not providers.is_installed(peer):
+            raise UsageError(f"the peer '{peer}' is not installed")
+    return peers
+
+
+def _choose_jobs(peers: list[str], device: torch.device) -> int:
+    if device.type != "cuda" or set(peers) <= {"eager"}:
+        return 1
+    return max(1, min(os.cpu_count() or 1, torch.cuda.mem_get_info(device)[0] // _MEMORY_OF_JOB))
+
+
+def _check_outputs(options: argparse.Namespace, device: torch.device) -> None:
+    """Before the measurements, which may take minutes."""
+    for path in filter(None, (options.json, options.plot)):
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise UsageError(
+                f"cannot write {path}: it must name a file in a folder that you can write to"
+            )
+        if path.exists() and not options.force:
+            raise UsageError(f"{path} exists; choose another name, or add --force to replace it")
+    if options.plot:
+        if not options.sweep or device.type != "cuda":
+            raise UsageError(
+                "--plot draws ratios to a GPU's floor along a sweep, so it needs --sweep and a GPU"
+            )
+        if options.plot.suffix not in (".png", ".svg", ".pdf"):
+            raise UsageError(f"--plot is {options.plot}, but must end in .png, .svg or .pdf")
+        if importlib.util.find_spec("matplotlib") is None:
+            raise UsageError("--plot needs matplotlib: pip install matplotlib")
+
+
+def run(options: argparse.Namespace) -> int:
+    device = timing.choose_device(options.device)
+    chosen = _choose_cases(options, device)
+    if options.list:
+        print(*chosen, sep="\n")
+        return 0
+    peers = _choose_peers(options.peers, device)
+    _check_outputs(options, device)
+    _binding.load()
+    record: dict[str, Any] = {"device": timing.describe_device(device), "torch": torch.__version__}
+    heading = f"On {record['device']}, PyTorch {record['torch']}"
+    results = []
+    status = 0
+
+    if options.host:
+        times = record["host_microseconds"] = host.host_microseconds(device)
+        rows = [
+            [name, *(report.figure(times[mode][name]) for mode in times)]
+            for name in times["forward"]
+        ]
+        print(heading, report.markdown([["wall time, µs", *times], *rows]), sep="\n\n")
+    else:
+        modes = [options.mode] if options.mode else MODES
+        jobs = options.jobs or _choose_jobs(peers, device)
+        try:
+            for result in runner.measure_all(chosen, ["foldnorm", *peers], modes, device, jobs):
+                results.append(result)
+        except (KeyboardInterrupt, RuntimeError) as error:  # what was measured is still reported
+            print(
+                f"foldnorm: stopped after {len(results)} of {len(chosen)} cases: {error!r}",
+                file=sys.stderr,
+            )
+            status = 2
+        if not results:
+            return status
+        print(heading, report.tables(results, peers), sep="\n\n")
+        record["results"] = [report.as_json(result) for result in results]
+
+    if options.json:
+        options.json.write_text(json.dumps(record, indent=1) + "\n")
+    if options.plot:
+        fixed = (
+            f"{options.elements:,} elements"
+            if options.sweep == "widths"
+            else f"width {options.width}"
+        )
+        report.plot(
+            results,
+            options.sweep,
+            f"{options.operator}, {options.dtype}, {fixed}, on {record['device']}",
+            options.plot,
+        )
+    return status or int(any("foldnorm" in result.failures for result in results))

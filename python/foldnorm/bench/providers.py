@@ -1,0 +1,98 @@
+"""Each library's way to compute a case. A provider takes `Case.inputs()` and returns a tuple."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import foldnorm
+from foldnorm.bench.cases import Case
+
+Provider = Callable[..., tuple[Tensor, ...]]
+
+PEERS = ("eager", "compile", "liger", "flash")
+_PACKAGES = {"liger": "liger_kernel", "flash": "flash_attn"}
+_EPS = 1e-5
+
+
+def is_installed(peer: str) -> bool:
+    return peer not in _PACKAGES or importlib.util.find_spec(_PACKAGES[peer]) is not None
+
+
+def make(name: str, case: Case, device: torch.device) -> Provider | None:
+    """None if that library has nothing for the case."""
+    if name == "foldnorm":
+        return _ours(case)
+    if name == "eager":
+        return _eager(case)
+    if name == "compile":
+        # Dynamo keeps compiled code by code object, and gives up on one that sees many shapes.
+        eager: Any = _eager(case)
+        eager.__code__ = eager.__code__.replace()
+        return torch.compile(eager, dynamic=False, fullgraph=True)  # type: ignore[no-any-return]
+    if device.type != "cuda" or case.operator == "tanimoto" or len(case.shape) != 2:
+        return None
+    return _liger(case) if name == "liger" else _flash(case)
+
+
+def _ours(case: Case) -> Provider:
+    shape = case.shape[1:]
+    providers: dict[str, Provider] = {
+        "tanimoto": lambda x, y: (foldnorm.tanimoto(x, y),),
+        "ln": lambda x, w, b: (foldnorm.layer_norm(x, shape, w, b, _EPS),),
+        "rms": lambda x, w: (foldnorm.rms_norm(x, shape, w, _EPS),),
+        "add_ln": lambda x, r, w, b: foldnorm.add_layer_norm(x, r, shape, w, b, _EPS),
+        "add_rms": lambda x, r, w: foldnorm.add_rms_norm(x, r, shape, w, _EPS),
+    }
+    return providers[case.operator]
+
+
+def _eager(case: Case) -> Provider:
+    shape = case.shape[1:]
+    dims = tuple(range(1, len(case.shape)))
+    norm: Any = functional.layer_norm if case.operator.endswith("ln") else functional.rms_norm
+
+    def tanimoto(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        dot = (x * y).sum(dims)
+        return (((dot + 1e-6) / ((x * x).sum(dims) + (y * y).sum(dims) - dot + 1e-6)).float(),)
+
+    def plain(x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+        wide = torch.promote_types(x.dtype, parameters[0].dtype)
+        return (norm(x.to(wide), shape, *(p.to(wide) for p in parameters), eps=_EPS).to(x.dtype),)
+
+    def added(x: Tensor, residual: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+        total = x + residual
+        return plain(total, *parameters)[0].to(x.dtype), total
+
+    if case.operator == "tanimoto":
+        return tanimoto
+    return added if case.has_residual else plain
+
+
+def _liger(case: Case) -> Provider | None:
+    from liger_kernel.ops.layer_norm import LigerLayerNormFunction
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+
+    if case.operator == "ln":
+        return lambda x, w, b: (LigerLayerNormFunction.apply(x, w, b, _EPS),)
+    if case.operator == "rms":
+        # Its default overwrites the incoming gradient, which the next replay would then read.
+        return lambda x, w: (LigerRMSNormFunction.apply(x, w, _EPS, 0.0, "llama", False),)
+    return None
+
+
+def _flash(case: Case) -> Provider:
+    from flash_attn.ops.triton.layer_norm import layer_norm_fn
+
+    rms = case.operator.endswith("rms")
+
+    def plain(x: Tensor, w: Tensor, b: Tensor | None = None) -> tuple[Tensor, ...]:
+        return (layer_norm_fn(x, w, b, eps=_EPS, is_rms_norm=rms),)
+
+    def added(x: Tensor, r: Tensor, w: Tensor, b: Tensor | None = None) -> tuple[Tensor, ...]:
+        return tuple(layer_norm_fn(x, w, b, residual=r, eps=_EPS, prenorm=True, is_rms_norm=rms))
+
+    return added if case.has_residual else plain

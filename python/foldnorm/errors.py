@@ -1,0 +1,5 @@
+"""Errors that the command line reports in one line."""
+
+
+class UsageError(Exception):
+    """A command was asked for something that it cannot do."""

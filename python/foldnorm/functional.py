@@ -1,0 +1,158 @@
+"""The operators as functions."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from foldnorm._binding import call, register_operators
+
+Shape = int | Sequence[int]
+Device = torch.device | str | int
+
+
+def _as_sequence(value: Shape) -> Sequence[int]:
+    if isinstance(value, tuple):  # the usual case, and much quicker to test than the next
+        return value
+    return (value,) if isinstance(value, (int, Integral, torch.SymInt)) else value
+
+
+def tanimoto(
+    x: Tensor,
+    y: Tensor,
+    dim: Shape | None = None,
+    eps: float = 1e-6,
+    *,
+    keepdim: bool = False,
+    device: Device | None = None,
+) -> Tensor:
+    """(Σxy + eps) / (Σx² + Σy² - Σxy + eps), summed over `dim`.
+
+    `dim=None` means every dimension but the first, or the only one. `x` and `y` broadcast and may
+    have any real dtype. The result is float32, or float64 if an input is. `device` moves both
+    inputs there first.
+    """
+    if device is not None:
+        x, y = x.to(device), y.to(device)
+    dims = None if dim is None else _as_sequence(dim)
+    similarity: Tensor = call("tanimoto", x, y, dims, eps, keepdim)
+    return similarity
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`torch.nn.functional.layer_norm`, with a scale of `weight_offset + weight`."""
+    shape = _as_sequence(normalized_shape)
+    results: list[Tensor] = call(
+        "row_norm", input, None, shape, weight, bias, eps, True, weight_offset, out_dtype
+    )
+    return results[0]
+
+
+def layer_norm_(
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """`layer_norm` in place, for inference. Returns `input`."""
+    register_operators()
+    torch.ops.foldnorm.layer_norm_.default(input, _as_sequence(normalized_shape), weight, bias, eps)
+    return input
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`torch.nn.functional.rms_norm`, with a scale of `weight_offset + weight`.
+
+    `eps=None` means float32's epsilon, or float64's for float64 input.
+    """
+    shape = _as_sequence(normalized_shape)
+    results: list[Tensor] = call(
+        "row_norm", input, None, shape, weight, None, eps, False, weight_offset, out_dtype
+    )
+    return results[0]
+
+
+def add_layer_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns `(layer_norm(total), total)` for `total = input + residual`.
+
+    `total` has the residual's dtype. The first result has the input's, or `out_dtype`.
+    """
+    shape = _as_sequence(normalized_shape)
+    results = call(
+        "row_norm",
+        input,
+        _needed(residual),
+        shape,
+        weight,
+        bias,
+        eps,
+        True,
+        weight_offset,
+        out_dtype,
+    )
+    return results[0], results[1]
+
+
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns `(rms_norm(total), total)` for `total = input + residual`.
+
+    `total` has the residual's dtype. The first result has the input's, or `out_dtype`.
+    """
+    shape = _as_sequence(normalized_shape)
+    results = call(
+        "row_norm",
+        input,
+        _needed(residual),
+        shape,
+        weight,
+        None,
+        eps,
+        False,
+        weight_offset,
+        out_dtype,
+    )
+    return results[0], results[1]
+
+
+def _needed(residual: Tensor | None) -> Tensor:
+    if residual is None:
+        raise TypeError("foldnorm: residual must be a tensor, got None")
+    return residual

@@ -1,0 +1,98 @@
+"""The operators as modules."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import UninitializedParameter, is_lazy
+
+from foldnorm.functional import Device, Shape, layer_norm, rms_norm, tanimoto
+
+__all__ = ["LayerNorm", "LazyLayerNorm", "RMSNorm", "Tanimoto"]
+
+
+class Tanimoto(torch.nn.Module):
+    """`foldnorm.tanimoto` of the two inputs."""
+
+    def __init__(
+        self, eps: float = 1e-6, dim: Shape | None = None, *, device: Device | None = None
+    ) -> None:
+        super().__init__()
+        self.eps = eps
+        self.dim = dim
+        self.device = device
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return tanimoto(x, y, self.dim, self.eps, device=self.device)
+
+    def extra_repr(self) -> str:
+        return f"eps={self.eps}, dim={self.dim}"
+
+
+class LayerNorm(torch.nn.LayerNorm):
+    """`torch.nn.LayerNorm` on foldnorm's kernels."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """`torch.nn.RMSNorm` on foldnorm's kernels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+class LazyLayerNorm(LazyModuleMixin, LayerNorm):
+    """A `LayerNorm` that takes `x.shape[1:]` and its device from its first input `x`.
+
+    A given `normalized_shape`, or that of a loaded `state_dict`, is used instead of the input's.
+    After its first call the module is a `LayerNorm`.
+    """
+
+    cls_to_become = LayerNorm  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        normalized_shape: Shape | None = None,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(() if normalized_shape is None else normalized_shape, eps, False)
+        self.elementwise_affine = elementwise_affine
+        if elementwise_affine:
+            self.weight = UninitializedParameter(dtype=dtype)
+            if bias:
+                self.bias = UninitializedParameter(dtype=dtype)
+
+    def reset_parameters(self) -> None:
+        if not self.has_uninitialized_params():  # type: ignore[misc]
+            super().reset_parameters()
+
+    def initialize_parameters(self, input: Tensor) -> None:
+        starts = [
+            (p, value) for p, value in ((self.weight, 1.0), (self.bias, 0.0)) if p is not None
+        ]
+        loaded = [parameter for parameter, _ in starts if not is_lazy(parameter)]
+        shape = self.normalized_shape or tuple(loaded[0].shape if loaded else input.shape[1:])
+        if not shape:
+            raise ValueError(
+                "foldnorm: LazyLayerNorm normalizes input.shape[1:], so input needs at least two "
+                f"dimensions, got shape {list(input.shape)}"
+            )
+        self.normalized_shape = shape
+        # A first call under inference_mode must still make parameters that can be trained.
+        with torch.inference_mode(False), torch.no_grad():
+            for parameter, value in starts:
+                _settle(parameter, shape, input.device, value)
+
+
+def _settle(parameter: Any, shape: tuple[int, ...], device: torch.device, value: float) -> None:
+    if is_lazy(parameter):
+        parameter.materialize(shape, device=device)
+        parameter.fill_(value)
+    elif parameter.device != device:  # loaded before the first input showed the device
+        parameter.data = parameter.data.to(device)

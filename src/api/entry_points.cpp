@@ -1,0 +1,80 @@
+// The public functions: check the arguments, make a plan, and hand it to a device.
+#include <stdexcept>
+
+#include "api/checks.h"
+#include "cpu/kernels.h"
+#include "cuda/device.h"
+#include "foldnorm/build_info.h"
+#include "foldnorm/floor.h"
+
+namespace foldnorm {
+namespace {
+
+template <class Args>
+auto cuda_plan(const Args& args, const Context& context) {
+  const plan::Forced forced = plan::Forced::parse(context.forced_plan);
+  return plan::make_plan(args, forced.restrict(cuda::card(context.cuda_device)), forced);
+}
+
+template <class Args>
+std::size_t workspace_for(const Args& args, const Context& context) {
+  if (!api::has_work(args)) return 0;
+  if (context.cuda_device < 0) return plan::make_cpu_plan(args).workspace_bytes();
+  return cuda_plan(args, context).workspace_bytes();
+}
+
+template <class Args>
+void run_on_device(const Args& args, const Context& context, Workspace workspace) {
+  if (!api::has_work(args)) return;
+  if (context.cuda_device < 0) {
+    const plan::CpuPlan plan = plan::make_cpu_plan(args);
+    api::check_workspace(workspace, plan.workspace_bytes());
+    cpu::kernel_for(args)(args, plan, context.parallel_for, workspace.data());
+  } else {
+    const auto plan = cuda_plan(args, context);
+    api::check_workspace(workspace, plan.workspace_bytes());
+    cuda::run(args, plan, context, workspace.data());
+  }
+}
+
+template <class Args>
+std::string describe_plan(const Args& args, const Context& context) {
+  if (!api::has_work(args)) return "nothing to do";
+  if (context.cuda_device < 0) return plan::describe(plan::make_cpu_plan(args));
+  return plan::describe(cuda_plan(args, context));
+}
+
+}  // namespace
+
+#define FOLDNORM_DEFINE_OPERATOR(Args)                                      \
+  std::size_t workspace_bytes(const Args& args, const Context& context) {   \
+    return workspace_for(args, context);                                    \
+  }                                                                         \
+  void run(const Args& args, const Context& context, Workspace workspace) { \
+    run_on_device(args, context, workspace);                                \
+  }                                                                         \
+  std::string describe(const Args& args, const Context& context) {          \
+    return describe_plan(args, context);                                    \
+  }
+
+FOLDNORM_DEFINE_OPERATOR(RowNormForward)
+FOLDNORM_DEFINE_OPERATOR(RowNormBackward)
+FOLDNORM_DEFINE_OPERATOR(TanimotoForward)
+FOLDNORM_DEFINE_OPERATOR(TanimotoBackward)
+
+void move_bytes(const void* source, void* destination, std::size_t bytes, const Context& context) {
+  const auto all_bits = reinterpret_cast<std::uintptr_t>(source) |
+                        reinterpret_cast<std::uintptr_t>(destination) | bytes;
+  if (context.cuda_device < 0 || all_bits % plan::kPackBytes != 0) {
+    throw std::invalid_argument(
+        "foldnorm: move_bytes needs a CUDA device, and pointers and a size that are multiples of "
+        "16");
+  }
+  if (bytes > 0) cuda::move_bytes(source, destination, bytes, context);
+}
+
+BuildInfo build_info() {
+  return {FOLDNORM_CUDA_VERSION, FOLDNORM_CUDA_ARCHITECTURES, cpu::kernels().instruction_set};
+}
+
+}  // namespace foldnorm

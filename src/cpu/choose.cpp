@@ -1,0 +1,57 @@
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "cpu/kernels.h"
+
+namespace foldnorm::cpu {
+
+namespace baseline {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+namespace {
+
+// From the plainest to the best.
+std::vector<const Kernels*> runnable() {
+  std::vector<const Kernels*> found = {&baseline::kKernels};
+#ifdef __x86_64__
+  // Every processor with AVX2 and FMA has F16C too.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
+  found.push_back(&avx2::kKernels);
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    found.push_back(&avx512::kKernels);
+  }
+#endif
+  return found;
+}
+
+const Kernels& choose() {
+  const std::vector<const Kernels*> found = runnable();
+  const char* wanted = std::getenv("FOLDNORM_CPU");
+  if (wanted == nullptr || *wanted == '\0') return *found.back();
+  std::string names;
+  for (const Kernels* candidate : found) {
+    if (candidate->instruction_set == wanted) return *candidate;
+    names += (names.empty() ? "" : ", ") + std::string(candidate->instruction_set);
+  }
+  throw std::invalid_argument("foldnorm: FOLDNORM_CPU is '" + std::string(wanted) +
+                              "', and this processor runs: " + names);
+}
+
+}  // namespace
+
+const Kernels& kernels() {
+  static const Kernels& chosen = choose();
+  return chosen;
+}
+
+}  // namespace foldnorm::cpu

@@ -1,0 +1,84 @@
+#pragma once
+
+#include "cpu/rows.h"
+
+namespace foldnorm::cpu::FOLDNORM_ISA {
+
+template <class Math, class DTypes>
+struct RowNormForwardOp {
+  const RowNormForward& args;
+
+  [[nodiscard]] FOLDNORM_INLINE auto normalized(std::int64_t row) const {
+    return row_of<DTypes>(args.sum.data != nullptr ? as_const(args.sum) : args.input, row);
+  }
+
+  [[nodiscard]] FOLDNORM_INLINE typename Math::Statistic fold(std::int64_t row,
+                                                              Range columns) const {
+    if (args.sum.data != nullptr) {
+      const auto input = row_of<DTypes>(args.input, row);
+      const auto residual = row_of<DTypes>(args.residual, row);
+      const auto sum = row_of<DTypes>(args.sum, row);
+      for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
+        sum.set(i, input.template get<V>(i) + residual.template get<V>(i));
+      });
+    }
+    const auto x = normalized(row);
+    if constexpr (Math::kCentered) {
+      // Counting from the first element keeps a constant row exact. If that element is an outlier
+      // the first mean is poor, and the second pass corrects it.
+      const auto count = static_cast<float>(columns.size());
+      const float share = 1 / count;
+      const auto pivot = x.template get<float>(columns.begin);
+      const auto excess =
+          sum_columns<1>(columns, [&]<class V>(Sums<1, V>& sums, std::int64_t i) FOLDNORM_LAMBDA {
+            sums.value[0] += x.template get<V>(i) - pivot;
+          });
+      const float guess = pivot + excess.value[0] * share;
+      const auto about =
+          sum_columns<2>(columns, [&]<class V>(Sums<2, V>& sums, std::int64_t i) FOLDNORM_LAMBDA {
+            const V deviation = x.template get<V>(i) - guess;
+            sums.value[0] += deviation;
+            sums.value[1] += deviation * deviation;
+          });
+      const float correction = about.value[0] * share;
+      return {count, guess + correction, about.value[1] - about.value[0] * correction};
+    } else {
+      return sum_columns<1>(columns,
+                            [&]<class V>(Sums<1, V>& sums, std::int64_t i) FOLDNORM_LAMBDA {
+                              const V value = x.template get<V>(i);
+                              sums.value[0] += value * value;
+                            });
+    }
+  }
+
+  FOLDNORM_INLINE void map(std::int64_t row, Range columns,
+                           const typename Math::Statistic& total) const {
+    const RowScale scale = Math::scale(total, inverse_of(args.width), args.eps);
+    if (columns.begin == 0) Math::save(args, row, scale);
+    const auto x = normalized(row);
+    const auto weight = row_of<DTypes>(as_row(args.weight), 0);
+    const auto bias = row_of<DTypes>(as_row(args.bias), 0);
+    const auto output = row_of<DTypes>(args.output, row);
+    const float offset = args.weight_offset;
+    for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
+      V value = Math::normalize(x.template get<V>(i), scale);
+      if (weight) value *= weight.template get<V>(i) + offset;
+      if (bias) value += bias.template get<V>(i);
+      output.set(i, value);
+    });
+  }
+};
+
+inline void row_norm_forward(const RowNormForward& args, const plan::CpuPlan& plan,
+                             ParallelFor parallel_for, std::byte* workspace) {
+  with_norm(args.norm, [&]<class Math>(Math) {
+    with_dtypes(
+        [&]<class DTypes>(DTypes) {
+          fold_and_map(RowNormForwardOp<Math, DTypes>{args}, args.rows, args.width, plan,
+                       parallel_for, workspace);
+        },
+        args.input, args.residual, args.weight, args.bias, args.output, args.sum);
+  });
+}
+
+}  // namespace foldnorm::cpu::FOLDNORM_ISA

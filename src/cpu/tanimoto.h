@@ -1,0 +1,64 @@
+#pragma once
+
+#include "cpu/rows.h"
+
+namespace foldnorm::cpu::FOLDNORM_ISA {
+
+template <class DTypes>
+struct TanimotoForwardOp {
+  const TanimotoForward& args;
+
+  [[nodiscard]] FOLDNORM_INLINE Sums<3> fold(std::int64_t row, Range columns) const {
+    const auto x = row_of<DTypes>(args.x, row);
+    const auto y = row_of<DTypes>(args.y, row);
+    return sum_columns<3>(columns, [&]<class V>(Sums<3, V>& sums, std::int64_t i) FOLDNORM_LAMBDA {
+      Tanimoto::add(sums, x.template get<V>(i), y.template get<V>(i));
+    });
+  }
+
+  FOLDNORM_INLINE void map(std::int64_t row, Range columns, const Sums<3>& total) const {
+    if (columns.begin == 0) Tanimoto::finish(args, row, total);
+  }
+};
+
+inline void tanimoto_forward(const TanimotoForward& args, const plan::CpuPlan& plan,
+                             ParallelFor parallel_for, std::byte* workspace) {
+  with_dtype(args.x.dtype, [&](auto tag) {
+    const TanimotoForwardOp<SameDType<decltype(tag)::value>> op = {args};
+    fold_and_map(op, args.rows, args.width, plan, parallel_for, workspace);
+  });
+}
+
+template <class DTypes>
+void tanimoto_gradients(const TanimotoBackward& args, std::int64_t row, Range columns) {
+  const Tanimoto::Slopes slopes = Tanimoto::slopes(args, row);
+  const auto x = row_of<DTypes>(args.x, row);
+  const auto y = row_of<DTypes>(args.y, row);
+  const auto grad_x = row_of<DTypes>(args.grad_x, row);
+  const auto grad_y = row_of<DTypes>(args.grad_y, row);
+  for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
+    const V x_value = x.template get<V>(i);
+    const V y_value = y.template get<V>(i);
+    if (grad_x) grad_x.set(i, Tanimoto::gradient(x_value, y_value, slopes));
+    if (grad_y) grad_y.set(i, Tanimoto::gradient(y_value, x_value, slopes));
+  });
+}
+
+inline void tanimoto_backward(const TanimotoBackward& args, const plan::CpuPlan& plan,
+                              ParallelFor parallel_for, std::byte* /*workspace*/) {
+  with_dtype(args.x.dtype, [&](auto tag) {
+    using DTypes = SameDType<decltype(tag)::value>;
+    if (plan.pieces > 1) {
+      return for_each_piece(args.rows, args.width, plan, parallel_for,
+                            [&](std::int64_t row, Range columns, std::int64_t /*index*/) {
+                              tanimoto_gradients<DTypes>(args, row, columns);
+                            });
+    }
+    share_out(parallel_for, args.rows, args.width, [&](Range rows) {
+      for (std::int64_t row = rows.begin; row < rows.end; ++row)
+        tanimoto_gradients<DTypes>(args, row, {0, args.width});
+    });
+  });
+}
+
+}  // namespace foldnorm::cpu::FOLDNORM_ISA

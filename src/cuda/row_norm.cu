@@ -1,0 +1,152 @@
+// Follows a row norm's plan: its passes in order, and the small kernels between them.
+#include "cuda/merge_rows.cuh"
+#include "cuda/pack.cuh"
+#include "cuda/row_norm_kernels.h"
+#include "ops/row_norm.h"
+
+namespace foldnorm::cuda {
+namespace {
+
+struct StoreTotal {
+  float4* totals;
+
+  template <class Statistic>
+  __device__ void operator()(std::int64_t row, const Statistic& total) const {
+    totals[row] = to_slot(total);
+  }
+};
+
+// Adds up the row blocks' gradients of one parameter for each blockIdx.y, in a fixed order.
+__global__ void __launch_bounds__(1024)
+    sum_row_blocks(const float* partials, int row_blocks, std::int64_t width, Vector first,
+                   Vector second) {
+  const std::int64_t pitch = plan::partial_pitch(width);
+  const std::int64_t column = (std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * 4;
+  const float* own = partials + blockIdx.y * row_blocks * pitch + column;
+  await_previous_kernel();
+
+  Sums<4> total = {};
+  if (column < width) {
+#pragma unroll 8
+    for (int block = threadIdx.y; block < row_blocks; block += blockDim.y) {
+      total =
+          merge(total, from_slot<Sums<4>>(*reinterpret_cast<const float4*>(own + block * pitch)));
+    }
+  }
+  const auto fold_depth_in_warp = [&] {
+    for (unsigned distance = blockDim.x; distance < kWarp; distance *= 2) {
+#pragma unroll
+      for (float& value : total.value) value += __shfl_xor_sync(kAllLanes, value, distance);
+    }
+  };
+  fold_depth_in_warp();
+  auto* by_warp = reinterpret_cast<float4*>(shared_memory());
+  const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
+  if (thread % kWarp < blockDim.x)
+    by_warp[thread / kWarp * blockDim.x + threadIdx.x] = to_slot(total);
+  __syncthreads();
+  if (thread >= kWarp) return;
+  total = {};
+  const unsigned slots = blockDim.x * blockDim.y / kWarp * blockDim.x;
+  for (unsigned slot = thread; slot < slots; slot += kWarp)
+    total = merge(total, from_slot<Sums<4>>(by_warp[slot]));
+  fold_depth_in_warp();
+  if (threadIdx.y == 0 && column < width) {
+    const Vector to = {blockIdx.y == 0 ? first.data : second.data,
+                       blockIdx.y == 0 ? first.dtype : second.dtype};
+    store_four(to, column, total.value, width - column);
+  }
+}
+
+Order order_if_possible(const plan::RowNormPlan& plan, Order order) {
+  return plan.overlaps_launches ? order : Order::first;
+}
+
+// Folds split rows into their totals, and returns the step that maps them. The fold runs in the
+// opposite direction, so that the map starts on what L2 still holds.
+template <class Statistic, class Args>
+StagedStep fold_split_rows(const Args& args, const plan::RowNormPlan& plan, const Context& context,
+                           std::byte* workspace) {
+  StagedStep step = {.pass = *plan.rows, .phase = Phase::fold, .statistics = workspace};
+  step.pass.reversed = !step.pass.reversed;
+  launch_staged(args, step, context);
+  auto* totals = reinterpret_cast<float4*>(workspace + plan.partials_bytes);
+  const Geometry& geometry = step.pass.geometry;
+  launch_merge_rows<Statistic>(workspace, args.rows, geometry.pieces * geometry.team_warps(),
+                               StoreTotal{totals}, plan.overlaps_launches, context);
+  return {*plan.rows, Phase::map, order_if_possible(plan, Order::after), totals};
+}
+
+RowNormBackward without_parameter_gradients(RowNormBackward args) {
+  args.grad_weight = args.grad_bias = {};
+  return args;
+}
+
+RowNormBackward without_input_gradient(RowNormBackward args) {
+  args.grad_input = args.grad_residual = {};
+  args.grad_sum = {};
+  return args;
+}
+
+// Runs a step that also gives the parameter gradients, if any are wanted.
+void run_with_gradients(const RowNormBackward& args, StagedStep step, const plan::RowNormPlan& plan,
+                        const Context& context, std::byte* workspace) {
+  if (plan.gradients_bytes == 0) return launch_staged(args, step, context);
+  step.partial_gradients =
+      reinterpret_cast<float*>(workspace + plan.partials_bytes + plan.totals_bytes);
+  launch_staged(args, step, context);
+  const int threads = plan.sum_lanes * plan.sum_depth;
+  launch<sum_row_blocks>(
+      {.grid = dim3(ceil_div(args.width, 4 * plan.sum_lanes), parameter_gradients(args)),
+       .block = dim3(plan.sum_lanes, plan.sum_depth),
+       .shared_bytes = threads / kWarp * plan.sum_lanes * kPackBytes,
+       .overlaps = plan.overlaps_launches},
+      context, static_cast<const float*>(step.partial_gradients),
+      static_cast<int>(step.pass.geometry.row_blocks), args.width,
+      args.grad_weight.data != nullptr ? args.grad_weight : args.grad_bias, args.grad_bias);
+}
+
+}  // namespace
+
+void run(const RowNormForward& args, const plan::RowNormPlan& plan, const Context& context,
+         std::byte* workspace) {
+  const plan::RowPass& pass = *plan.rows;
+  if (!pass.staged) return launch_direct(args, pass, context);
+  if (!pass.geometry.split()) return launch_staged(args, {.pass = pass}, context);
+
+  RowNormForward folding = args;
+  folding.weight = folding.bias = {};
+  RowNormForward mapping = args;
+  if (args.residual.data != nullptr) {  // the fold has written the sum
+    mapping.input = as_const(args.sum);
+    mapping.residual = {};
+  }
+  with_norm(args.norm, [&](auto math) {
+    using Statistic = typename decltype(math)::Statistic;
+    launch_staged(mapping, fold_split_rows<Statistic>(folding, plan, context, workspace), context);
+  });
+}
+
+void run(const RowNormBackward& args, const plan::RowNormPlan& plan, const Context& context,
+         std::byte* workspace) {
+  if (plan.rows) {
+    if (!plan.rows->staged) return launch_direct(args, *plan.rows, plan.column_blocks, context);
+    StagedStep step = {.pass = *plan.rows};
+    if (step.pass.geometry.split()) {
+      with_norm(args.norm, [&](auto math) {
+        using Statistic = typename decltype(math)::template GradientSums<>;
+        step = fold_split_rows<Statistic>(without_input_gradient(without_parameter_gradients(args)),
+                                          plan, context, workspace);
+      });
+    }
+    if (!plan.columns) return run_with_gradients(args, step, plan, context, workspace);
+    launch_staged(without_parameter_gradients(args), step, context);
+  }
+  if (!plan.columns) return;
+  RowNormBackward summing = without_input_gradient(args);
+  summing.weight = {};
+  const Order order = plan.rows ? order_if_possible(plan, Order::beside) : Order::first;
+  run_with_gradients(summing, {*plan.columns, Phase::map, order}, plan, context, workspace);
+}
+
+}  // namespace foldnorm::cuda

@@ -1,0 +1,35 @@
+// The row norms' kernels, one launch each. row_norm.cu strings them together.
+#pragma once
+
+#include "cuda/device.h"
+
+namespace foldnorm::cuda {
+
+enum class Phase : std::uint8_t {
+  whole,  // fold each row on chip, then map it
+  fold,   // only fold: each warp's statistic goes to `statistics`
+  map,    // only map: each row's total comes from `statistics`, if it is needed
+};
+
+enum class Order : std::uint8_t {
+  first,   // the first kernel of a call, or any on a card that cannot overlap launches
+  after,   // needs what the previous kernel writes
+  beside,  // independent of the previous kernel
+};
+
+struct StagedStep {
+  plan::RowPass pass;
+  Phase phase = Phase::whole;
+  Order order = Order::first;
+  void* statistics = nullptr;
+  float* partial_gradients =
+      nullptr;  // [parameter][row block][column], if there are several blocks
+};
+
+void launch_direct(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
+void launch_direct(const RowNormBackward& args, const plan::RowPass& pass,
+                   plan::ColumnBlocks column_blocks, const Context& context);
+void launch_staged(const RowNormForward& args, const StagedStep& step, const Context& context);
+void launch_staged(const RowNormBackward& args, const StagedStep& step, const Context& context);
+
+}  // namespace foldnorm::cuda

@@ -1,0 +1,79 @@
+// The streamed skeleton, for operators that touch each element once: a piece of a row flows
+// through its team's registers. The grid has the pieces of one row side by side.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "cuda/pack.cuh"
+#include "cuda/team_fold.cuh"
+
+namespace foldnorm::cuda {
+
+struct StreamedPiece {
+  std::int64_t row;  // may be past the last one
+  unsigned piece;
+  std::int64_t first;  // column
+  int length;
+
+  __device__ __forceinline__ StreamedPiece(unsigned block, unsigned pieces, int piece_width,
+                                           std::int64_t width) {
+    const unsigned row_block = pieces == 1 ? block : block / pieces;
+    piece = block - row_block * pieces;
+    row = std::int64_t{row_block} * blockDim.y + threadIdx.y;
+    first = std::int64_t{piece} * piece_width;
+    length = static_cast<int>(min(width - first, std::int64_t{piece_width}));
+  }
+
+  // Visits this thread's share of two pieces that start at `a` and `b`: on_pack(index, a's pack,
+  // b's pack) in the aligned body and on_element(index, a's, b's) around it. Without `in_step`,
+  // which says that all operands reach alignment at the same element, there is no body.
+  template <DType D, int K, class OnPack, class OnElement>
+  __device__ __forceinline__ void visit(const char* a, const char* b, bool in_step, OnPack on_pack,
+                                        OnElement on_element) const {
+    constexpr int N = kPackElements<D>;
+    const int threads = static_cast<int>(blockDim.x);
+    const int thread = static_cast<int>(threadIdx.x);
+    const int head =
+        in_step ? min((-misalignment(a) & (kPackBytes - 1)) / kSizeOf<D>, length) : length;
+    const int body = (length - head) & -N;
+    sweep<K>(
+        head + thread * N, threads * N, head + body,
+        [&](const char* from, int i) { return Pack<D>::stream(from + i * kSizeOf<D>); }, a, b,
+        on_pack);
+
+    const auto skip_body = [&](int edge) { return edge < head ? edge : edge + body; };
+    sweep<4>(
+        thread, threads, length - body,
+        [&](const char* from, int edge) { return load_element<D>(from, skip_body(edge)); }, a, b,
+        [&](int edge, float from_a, float from_b) { on_element(skip_body(edge), from_a, from_b); });
+  }
+
+ private:
+  // For i from `first` by `step` below `end`, with K loads of each input in flight.
+  template <int K, class Load, class Use>
+  static __device__ __forceinline__ void sweep(int first, int step, int end, Load load,
+                                               const char* a, const char* b, Use use) {
+#pragma unroll 1
+    for (; first < end; first += K * step) {
+      decltype(load(a, 0)) from_a[K] = {};
+      decltype(load(b, 0)) from_b[K] = {};
+#pragma unroll
+      for (int k = 0; k < K; ++k) {
+        if (first + k * step >= end) continue;
+        from_a[k] = load(a, first + k * step);
+        from_b[k] = load(b, first + k * step);
+      }
+#pragma unroll
+      for (int k = 0; k < K; ++k) {
+        if (first + k * step < end) use(first + k * step, from_a[k], from_b[k]);
+      }
+    }
+  }
+};
+
+inline Launch streamed_launch(const Geometry& geometry) {
+  return {.grid = dim3(geometry.row_blocks * geometry.pieces),
+          .block = dim3(geometry.threads, geometry.teams),
+          .cluster = dim3(geometry.cluster)};
+}
+
+}  // namespace foldnorm::cuda

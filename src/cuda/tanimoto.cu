@@ -1,0 +1,123 @@
+#include "cuda/merge_rows.cuh"
+#include "cuda/streamed_rows.cuh"
+#include "ops/tanimoto.h"
+
+namespace foldnorm::cuda {
+namespace {
+
+using Statistic = Tanimoto::Statistic<>;
+
+struct Finish {
+  TanimotoForward args;
+
+  __device__ void operator()(std::int64_t row, const Statistic& sums) const {
+    Tanimoto::finish(args, row, sums);
+  }
+};
+
+// `partials` takes each piece's sums if rows are split.
+template <DType D, int K>
+__global__ void __launch_bounds__(plan::kMaxStreamedThreads)
+    tanimoto_forward(const __grid_constant__ TanimotoForward args, int pieces, int piece_width,
+                     int cluster, float4* partials) {
+  if (partials != nullptr) let_next_kernel_start();
+  const StreamedPiece own(blockIdx.x, pieces, piece_width, args.width);
+  TeamFold fold(shared_memory(), cluster);
+  Statistic sums = {};
+  if (own.row < args.rows) {
+    const char* x = address(args.x, own.row, own.first, kSizeOf<D>);
+    const char* y = address(args.y, own.row, own.first, kSizeOf<D>);
+    own.visit<D, K>(
+        x, y, misalignment(x) == misalignment(y),
+        [&](int /*i*/, const Pack<D>& xs, const Pack<D>& ys) {
+          xs.for_each(0, [&](int j, float value) { Tanimoto::add(sums, value, ys[j]); });
+        },
+        [&](int /*i*/, float x_value, float y_value) { Tanimoto::add(sums, x_value, y_value); });
+  }
+  sums = fold(sums);
+  if (threadIdx.x != 0 || own.row >= args.rows) return;
+  if (partials != nullptr) {
+    partials[own.row * pieces + own.piece] = to_slot(sums);
+  } else if (own.piece == 0) {
+    Tanimoto::finish(args, own.row, sums);
+  }
+}
+
+template <DType D, int K>
+__global__ void __launch_bounds__(plan::kMaxStreamedThreads)
+    tanimoto_backward(const __grid_constant__ TanimotoBackward args, int pieces, int piece_width,
+                      bool reversed) {
+  const StreamedPiece own(reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x, pieces, piece_width,
+                          args.width);
+  if (own.row >= args.rows) return;
+  const char* x = address(args.x, own.row, own.first, kSizeOf<D>);
+  const char* y = address(args.y, own.row, own.first, kSizeOf<D>);
+  const auto start = [&](const Rows& rows) {
+    return rows.data == nullptr ? nullptr : address(rows, own.row, own.first, kSizeOf<D>);
+  };
+  char* grad_x = start(args.grad_x);
+  char* grad_y = start(args.grad_y);
+  const auto follows_x = [&](const char* other) {
+    return other == nullptr || misalignment(other) == misalignment(x);
+  };
+
+  const auto store_pack = [&](char* to, const Pack<D>& by, const Pack<D>& other,
+                              Tanimoto::Slopes slopes) {
+    float grad[kPackElements<D>];
+    by.for_each(0,
+                [&](int j, float value) { grad[j] = Tanimoto::gradient(value, other[j], slopes); });
+    Pack<D>::round(grad).store(to);
+  };
+  const Tanimoto::Slopes slopes = Tanimoto::slopes(args, own.row);
+  own.visit<D, K>(
+      x, y, follows_x(y) && follows_x(grad_x) && follows_x(grad_y),
+      [&](int i, const Pack<D>& xs, const Pack<D>& ys) {
+        if (grad_x != nullptr) store_pack(grad_x + i * kSizeOf<D>, xs, ys, slopes);
+        if (grad_y != nullptr) store_pack(grad_y + i * kSizeOf<D>, ys, xs, slopes);
+      },
+      [&](int i, float x_value, float y_value) {
+        if (grad_x != nullptr)
+          store_element<D>(grad_x, i, Tanimoto::gradient(x_value, y_value, slopes));
+        if (grad_y != nullptr)
+          store_element<D>(grad_y, i, Tanimoto::gradient(y_value, x_value, slopes));
+      });
+}
+
+// Calls body(dtype tag, packs in flight).
+template <class Body>
+void with_variant(DType dtype, const plan::TanimotoPlan& plan, Body&& body) {
+  with_dtype(dtype, [&](auto tag) {
+    with_index<plan::kStreamedPacks.size()>(plan.variant, [&](auto index) {
+      body(tag, std::integral_constant<int, plan::kStreamedPacks[decltype(index)::value]>{});
+    });
+  });
+}
+
+}  // namespace
+
+void run(const TanimotoForward& args, const plan::TanimotoPlan& plan, const Context& context,
+         std::byte* workspace) {
+  const Geometry& geometry = plan.geometry;
+  Launch shape = streamed_launch(geometry);
+  shape.shared_bytes = geometry.fold_bytes();
+  auto* partials = geometry.split() ? reinterpret_cast<float4*>(workspace) : nullptr;
+  with_variant(args.x.dtype, plan, [&](auto tag, auto packs) {
+    launch<tanimoto_forward<decltype(tag)::value, decltype(packs)::value>>(
+        shape, context, args, geometry.pieces, plan.piece_width, geometry.cluster, partials);
+  });
+  if (geometry.split()) {
+    launch_merge_rows<Statistic>(partials, args.rows, geometry.pieces, Finish{args},
+                                 plan.overlaps_launches, context);
+  }
+}
+
+void run(const TanimotoBackward& args, const plan::TanimotoPlan& plan, const Context& context,
+         std::byte* /*workspace*/) {
+  with_variant(args.x.dtype, plan, [&](auto tag, auto packs) {
+    launch<tanimoto_backward<decltype(tag)::value, decltype(packs)::value>>(
+        streamed_launch(plan.geometry), context, args, plan.geometry.pieces, plan.piece_width,
+        plan.reversed);
+  });
+}
+
+}  // namespace foldnorm::cuda

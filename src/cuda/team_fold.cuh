@@ -1,0 +1,157 @@
+// Folds one statistic from each thread of a team, in a fixed order, whether the team is part of a
+// warp, several warps or a cluster. threadIdx.x counts within the team, and threadIdx.y the teams.
+#pragma once
+
+#include <cstring>
+
+#include "cuda/cluster.cuh"
+#include "ops/statistics.h"
+#include "plan/geometry.h"
+
+namespace foldnorm::cuda {
+
+using plan::Geometry;
+using plan::kWarp;
+
+inline constexpr unsigned kAllLanes = 0xffffffffU;
+
+__device__ __forceinline__ int log2_of(int power_of_two) { return 31 - __clz(power_of_two); }
+
+// The lanes of one warp that belong to a team.
+__device__ __forceinline__ int team_lanes() { return min(static_cast<int>(blockDim.x), kWarp); }
+
+template <class Statistic>
+__device__ __forceinline__ float4 to_slot(const Statistic& statistic) {
+  static_assert(sizeof(Statistic) <= sizeof(float4) && sizeof(float4) == plan::kStatisticBytes);
+  float4 slot = {};
+  std::memcpy(&slot, &statistic, sizeof(statistic));
+  return slot;
+}
+
+template <class Statistic>
+__device__ __forceinline__ Statistic from_slot(float4 slot) {
+  Statistic statistic;
+  std::memcpy(&statistic, &slot, sizeof(statistic));
+  return statistic;
+}
+
+template <class Step>
+__device__ __forceinline__ void for_each_distance(int lanes, Step step) {
+  if (lanes == kWarp) {
+#pragma unroll
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) step(distance);
+  } else {
+#pragma unroll 1
+    for (int distance = lanes / 2; distance > 0; distance /= 2) step(distance);
+  }
+}
+
+// Folds each group of `lanes` lanes, a power of two. At least its first lane gets the result.
+template <int N>
+__device__ __forceinline__ Sums<N> fold_lanes(Sums<N> sums, int lanes) {
+  for_each_distance(lanes, [&](int distance) {
+#pragma unroll
+    for (float& value : sums.value) value += __shfl_xor_sync(kAllLanes, value, distance);
+  });
+  return sums;
+}
+
+// Lanes that hold nothing come last in their group.
+__device__ __forceinline__ Moments fold_lanes(Moments own, int lanes) {
+  const auto from = [&](int distance, float count) {
+    return Moments{count, __shfl_xor_sync(kAllLanes, own.mean, distance),
+                   __shfl_xor_sync(kAllLanes, own.squared_deviations, distance)};
+  };
+  int equal_counts;
+  __match_all_sync(kAllLanes, __float_as_uint(own.count), &equal_counts);
+  if (equal_counts != 0) {
+    for_each_distance(lanes,
+                      [&](int distance) { own = merge_halves(own, from(distance, own.count)); });
+  } else {
+    for_each_distance(lanes, [&](int distance) {
+      own = merge(own, from(distance, __shfl_xor_sync(kAllLanes, own.count, distance)));
+    });
+  }
+  return own;
+}
+
+// Gives the result of fold_lanes to the whole group. Sums are symmetric, so it has them already.
+template <int N>
+__device__ __forceinline__ Sums<N> share(Sums<N> sums, int /*lanes*/) {
+  return sums;
+}
+
+__device__ __forceinline__ Moments share(Moments first, int lanes) {
+  return {first.count, __shfl_sync(kAllLanes, first.mean, 0, lanes),
+          __shfl_sync(kAllLanes, first.squared_deviations, 0, lanes)};
+}
+
+class TeamFold {
+ public:
+  // Every thread of the cluster constructs it, and then folds equally often, at least once.
+  // `shared` has Geometry::fold_bytes().
+  __device__ __forceinline__ TeamFold(char* shared, int cluster)
+      : shared_(shared), cluster_(cluster) {
+    if (cluster_ > 1) open_mailboxes(barriers(), is_first_thread());
+  }
+
+  template <class Statistic>
+  __device__ __forceinline__ Statistic operator()(Statistic own) {
+    int lanes = team_lanes();
+    own = fold_lanes(own, lanes);
+    if (blockDim.x > kWarp || cluster_ > 1) {
+      const int senders = static_cast<int>(blockDim.x) / kWarp * cluster_;
+      const float4* slots = exchange(own, senders);
+      lanes = min(1 << (32 - __clz(senders - 1)), kWarp);
+      int slot = static_cast<int>(threadIdx.x) & (lanes - 1);
+      own = slot < senders ? from_slot<Statistic>(slots[slot]) : Statistic{};
+#pragma unroll 1
+      for (slot += kWarp; slot < senders; slot += kWarp) {
+        own = merge(own, from_slot<Statistic>(slots[slot]));
+      }
+      own = fold_lanes(own, lanes);
+    }
+    return share(own, lanes);
+  }
+
+ private:
+  static __device__ __forceinline__ bool is_first_thread() {
+    return (threadIdx.x | threadIdx.y) == 0;
+  }
+
+  __device__ __forceinline__ std::uint64_t* barriers() const {
+    return reinterpret_cast<std::uint64_t*>(shared_);
+  }
+
+  // Returns the statistics of all the team's warps. Rounds alternate between two sets of slots, so
+  // one wait a round is enough: no warp can get two rounds ahead of another.
+  template <class Statistic>
+  __device__ __forceinline__ const float4* exchange(const Statistic& own, int senders) {
+    const unsigned set = round_ % 2;
+    const unsigned lane = threadIdx.x % kWarp;
+    const unsigned warp = threadIdx.x / kWarp;
+    float4* slots =
+        reinterpret_cast<float4*>(shared_) + 1 + (set * blockDim.y + threadIdx.y) * senders;
+    if (cluster_ == 1) {
+      if (lane == 0) slots[warp] = to_slot(own);
+      __syncthreads();
+    } else {
+      const float4 message = to_slot(share(own, kWarp));
+      std::uint64_t* barrier = barriers() + set;
+      if (round_ == 0) await_open_mailboxes();
+      if (is_first_thread()) expect_mail(barrier, blockDim.y * senders * sizeof(float4));
+      if (lane < cluster_) {
+        send_mail(lane, slots + cluster_rank() * (blockDim.x / kWarp) + warp, message, barrier);
+      }
+      await_mail(barrier, round_ / 2 % 2);
+    }
+    ++round_;
+    return slots;
+  }
+
+  char* shared_;
+  int cluster_;
+  unsigned round_ = 0;
+};
+
+}  // namespace foldnorm::cuda

@@ -1,0 +1,24 @@
+// What a plan may know about the GPU.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace foldnorm::plan {
+
+inline constexpr int kWarp = 32;
+inline constexpr int kPackBytes = 16;   // the widest access that a thread can make
+inline constexpr int kMaxCluster = 16;  // the hardware's limit; a card may allow less
+
+struct Card {
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // the most that one block can have, and about what a multiprocessor has
+  std::int64_t l2_bytes = 0;
+  int max_cluster = 1;             // 1: no clusters
+  bool overlaps_launches = false;  // programmatic dependent launch
+  // By cluster size: how many run at once with one block on each multiprocessor. A cluster cannot
+  // span two groups of multiprocessors, so some sizes leave part of the card idle.
+  std::array<int, kMaxCluster + 1> resident_clusters = {};
+};
+
+}  // namespace foldnorm::plan

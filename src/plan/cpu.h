@@ -1,0 +1,37 @@
+// How work is shared out on the CPU. It depends on the shape alone, never on the number of
+// threads, so results do not either.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <string>
+
+#include "ops/row_norm.h"
+#include "ops/tanimoto.h"
+
+namespace foldnorm::plan {
+
+// Elements that are worth waking a thread for.
+inline constexpr std::int64_t kCpuGrain = 1 << 15;
+// Columns that fold in one go: they stay in L1 for a variance's second pass, and a float32
+// accumulator takes that many without losing accuracy.
+inline constexpr std::int64_t kCpuTile = 2048;
+
+struct CpuPlan {
+  std::int64_t pieces = 1;  // of kCpuGrain columns, if rows are too few to share out whole
+  std::int64_t slabs = 0;   // runs of rows, each with its own sums of the parameter gradients
+  std::int64_t slab_rows = 0;
+  bool gradients_with_rows = false;  // summed while the input gradient has the row in cache
+  std::size_t partials_bytes = 0;
+  std::size_t gradients_bytes = 0;
+
+  [[nodiscard]] std::size_t workspace_bytes() const { return partials_bytes + gradients_bytes; }
+};
+
+CpuPlan make_cpu_plan(const RowNormForward& args);
+CpuPlan make_cpu_plan(const RowNormBackward& args);
+CpuPlan make_cpu_plan(const TanimotoForward& args);
+CpuPlan make_cpu_plan(const TanimotoBackward& args);
+std::string describe(const CpuPlan& plan);
+
+}  // namespace foldnorm::plan

@@ -1,0 +1,66 @@
+#include "plan/forced.h"
+
+#include <algorithm>
+#include <charconv>
+#include <stdexcept>
+#include <string>
+
+namespace foldnorm::plan {
+namespace {
+
+struct Choice {
+  std::string_view name;
+  std::optional<int> Forced::* field;
+  int least;
+  int most;
+};
+
+constexpr Choice kChoices[] = {
+    {"staged", &Forced::staged, 0, 1},     {"general", &Forced::general, 0, 1},
+    {"packs", &Forced::packs, 1, 8},       {"threads", &Forced::threads, 1, 1024},
+    {"teams", &Forced::teams, 1, 1024},    {"pieces", &Forced::pieces, 1, 1 << 20},
+    {"split", &Forced::split, 0, 1},       {"stages", &Forced::stages, 1, 4},
+    {"waves", &Forced::waves, 1, 1 << 16}, {"row_blocks", &Forced::row_blocks, 1, 65535},
+    {"columns", &Forced::columns, 0, 1},   {"lanes", &Forced::lanes, 1, 32},
+    {"reversed", &Forced::reversed, 0, 1}, {"hopper", &Forced::hopper, 0, 1},
+};
+
+void apply(std::string_view word, Forced& forced) {
+  const std::size_t equals = word.find('=');
+  const auto* choice = std::ranges::find(kChoices, word.substr(0, equals), &Choice::name);
+  if (choice == std::end(kChoices) || equals == std::string_view::npos) {
+    throw std::invalid_argument("forced plan: '" + std::string(word) + "' is no known name=value");
+  }
+  int value = 0;
+  const char* end = word.data() + word.size();
+  const auto parsed = std::from_chars(word.data() + equals + 1, end, value);
+  if (parsed.ec != std::errc() || parsed.ptr != end || value < choice->least ||
+      value > choice->most) {
+    throw std::invalid_argument("forced plan: '" + std::string(word) + "' needs a value from " +
+                                std::to_string(choice->least) + " to " +
+                                std::to_string(choice->most));
+  }
+  forced.*(choice->field) = value;
+}
+
+}  // namespace
+
+Forced Forced::parse(std::string_view text) {
+  Forced forced;
+  while (!text.empty()) {
+    const std::size_t length = std::min(text.find(' '), text.size());
+    if (length > 0) apply(text.substr(0, length), forced);
+    text.remove_prefix(std::min(length + 1, text.size()));
+  }
+  return forced;
+}
+
+Card Forced::restrict(Card card) const {
+  if (hopper == 0) {
+    card.max_cluster = 1;
+    card.overlaps_launches = false;
+  }
+  return card;
+}
+
+}  // namespace foldnorm::plan

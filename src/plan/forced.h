@@ -1,0 +1,33 @@
+// Choices that a test or a tuning sweep takes away from the plan.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "plan/card.h"
+
+namespace foldnorm::plan {
+
+struct Forced {
+  std::optional<int> staged;      // 0: the direct skeleton, where it applies; 1: the staged one
+  std::optional<int> general;     // 1: the staging that takes any dtypes and alignment
+  std::optional<int> packs;       // for each thread and row
+  std::optional<int> threads;     // for each row, within one block
+  std::optional<int> teams;       // rows side by side in a block
+  std::optional<int> pieces;      // Tanimoto: blocks for each row
+  std::optional<int> split;       // 1: pieces of a row meet in the workspace, not in a cluster
+  std::optional<int> stages;      // rows of shared memory for each team
+  std::optional<int> waves;       // staged: the grid as a multiple of what runs at once
+  std::optional<int> row_blocks;  // staged: the grid's height itself
+  std::optional<int> columns;     // 1: parameter gradients by a pass of their own
+  std::optional<int> lanes;       // threads across a row in that pass
+  std::optional<int> reversed;    // staged, and Tanimoto's backward: 1 starts at the last row
+  std::optional<int> hopper;      // 0: as on a card without clusters and overlapping launches
+
+  // Reads "name=value name=value". Throws std::invalid_argument.
+  static Forced parse(std::string_view text);
+
+  [[nodiscard]] Card restrict(Card card) const;
+};
+
+}  // namespace foldnorm::plan

@@ -1,0 +1,101 @@
+// From a row norm's problem and a card to the launches that solve it.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "foldnorm/row_norm.h"
+#include "plan/forced.h"
+#include "plan/geometry.h"
+
+namespace foldnorm::plan {
+
+// A compiled size of a kernel: what a thread can hold, and the block whose registers allow it.
+struct Variant {
+  int holds;
+  int max_threads;
+};
+
+// Direct kernels load a row straight into registers. `holds` counts packs.
+inline constexpr std::array kDirectForward = {Variant{1, 1024}, Variant{2, 1024}, Variant{3, 1024},
+                                              Variant{4, 1024}};
+inline constexpr std::array kDirectBackward = {Variant{1, 512}, Variant{2, 512}, Variant{4, 512}};
+// Staged kernels keep their columns' parameters or gradients in registers while many rows pass
+// through shared memory. `holds` counts elements, and one full block fills the register file.
+inline constexpr std::array kStagedForward = {Variant{16, 512}, Variant{32, 384}};
+inline constexpr std::array kStagedBackward = {Variant{16, 512}, Variant{24, 384}};
+
+inline constexpr int kStagedInputs = 3;
+
+// The staged skeleton's use of shared memory.
+struct Staging {
+  bool general = false;  // operands have any dtype and alignment
+  bool flat = false;     // the short rows of a warp are adjacent, and move as one stretch
+  int stages = 1;
+  int stage_bytes = 0;
+  std::array<int, kStagedInputs> input_offset = {};  // within a stage
+  int output_offset = 0;
+  int output_pitch = 0;
+  int fold_offset = 0;
+};
+
+// Shared memory for one stretch of a row in general staging, which may start anywhere in a pack.
+constexpr int stretch_bytes(int elements, DType dtype) {
+  return round_up(elements * size_of(dtype), kPackBytes) + kPackBytes;
+}
+
+// Whether general staging stores these rows from registers. A thread's pack must be one aligned
+// access: two would each write half of every sector.
+FOLDNORM_INLINE bool writes_straight(const Rows& rows, int pack, std::int64_t width, bool flat) {
+  return !flat && starts_aligned(rows) && width % pack == 0 &&
+         pack * size_of(rows.dtype) <= kPackBytes;
+}
+
+// Floats from one row block's parameter gradients to the next's: whole packs.
+constexpr std::int64_t partial_pitch(std::int64_t width) { return round_up(width, 4); }
+
+struct RowPass {
+  bool staged = false;
+  int variant = 0;  // an index into the kernel's list above
+  int pack = 0;     // elements
+  Geometry geometry;
+  Staging staging;
+  bool reversed = false;
+  int shared_bytes = 0;
+};
+
+// Blocks of the direct backward kernel that sum parameter gradients over all rows.
+struct ColumnBlocks {
+  int count = 0;  // a multiple of the cluster size
+  int lanes = 0;  // threads across the row, one pack each
+};
+
+struct RowNormPlan {
+  // The output or the input gradient. If its rows are split, it runs twice: to fold, then to map.
+  std::optional<RowPass> rows;
+  // Parameter gradients come from `column_blocks` if there are any, else from `columns` if it is
+  // there, else from `rows`.
+  ColumnBlocks column_blocks;
+  std::optional<RowPass> columns;
+  // The kernel that adds up the row blocks' gradients: threads across the row, four columns each,
+  // by threads down the row blocks.
+  int sum_lanes = 0;
+  int sum_depth = 0;
+  bool overlaps_launches = false;
+
+  // The workspace, in order: each warp's statistic of a split row, each such row's total, and each
+  // row block's parameter gradients if there is more than one.
+  std::size_t partials_bytes = 0;
+  std::size_t totals_bytes = 0;
+  std::size_t gradients_bytes = 0;
+
+  [[nodiscard]] std::size_t workspace_bytes() const {
+    return partials_bytes + totals_bytes + gradients_bytes;
+  }
+};
+
+RowNormPlan make_plan(const RowNormForward& args, const Card& card, const Forced& forced);
+RowNormPlan make_plan(const RowNormBackward& args, const Card& card, const Forced& forced);
+std::string describe(const RowNormPlan& plan);
+
+}  // namespace foldnorm::plan

@@ -1,0 +1,46 @@
+import os
+
+import pytest
+import torch
+
+import foldnorm
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["f32", "f16", "bf16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(params=["layer", "rms"])
+def norm(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(int(os.environ.get("FOLDNORM_TEST_SEED", "0")))
+
+
+def pytest_configure():
+    foldnorm._binding.load()  # here, where its message about compiling can be seen
+
+
+def pytest_collection_modifyitems(items):
+    if torch.cuda.is_available():
+        return
+    for item in items:
+        if item.get_closest_marker("cuda"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if count := sum("needs a GPU" in str(report.longrepr) for report in skipped):
+        terminalreporter.write_line(
+            f"{count} GPU tests were skipped: PyTorch sees no GPU.", yellow=True
+        )

@@ -1,0 +1,166 @@
+"""Forces every compiled kernel and every way to run it. These are the tests for compute-sanitizer."""
+
+import pytest
+import torch
+from oracle import (
+    check_norm,
+    check_rows,
+    check_tanimoto,
+    make_parameters,
+    padded,
+    related_pair,
+    shifted,
+)
+
+import foldnorm
+
+pytestmark = pytest.mark.cuda
+
+
+def needs_clusters():
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs a card with clusters")
+
+
+def assert_followed(plan, *words):
+    assert set(words) <= set(plan.replace(";", " ").split()), plan
+
+
+def pack_of(dtype):
+    return 16 // dtype.itemsize
+
+
+# (threads in a team, pieces of a row, split)
+TEAMS = {
+    "lane": (1, 1, 0),
+    "lanes": (8, 1, 0),
+    "warp": (32, 1, 0),
+    "warps": (96, 1, 0),
+    "cluster": (64, 3, 0),
+    "large_cluster": (128, 16, 0),
+}
+SPLIT_TEAMS = {"split": (64, 5, 1), "split_lanes": (4, 40, 1)}
+
+
+def forced_cut(team, packs, dtype):
+    """The words that force a cut, and a width that leaves its last threads partly empty."""
+    threads, pieces, split = (TEAMS | SPLIT_TEAMS)[team]
+    if pieces > 1 and not split:
+        needs_clusters()
+    width = (threads * pieces * packs - threads // 3) * pack_of(dtype)
+    return f"packs={packs} threads={threads} split={split}", width, f"pieces={pieces}"
+
+
+@pytest.mark.parametrize("team", TEAMS)
+def test_direct(norm, team, dtype):
+    for packs in (1, 2, 3, 4):
+        cut, width, pieces = forced_cut(team, packs, dtype)
+        for parameters in {dtype, torch.float32}:
+            x = torch.randn(21, width, dtype=dtype, device="cuda")
+            with foldnorm.plans.watch(
+                f"{cut} staged=0", f"{cut} staged=0 columns=1 lanes={2 ** (packs + 1)}"
+            ) as plans:
+                check_norm(
+                    norm,
+                    x,
+                    (width,),
+                    *make_parameters(norm, width, parameters, "cuda"),
+                    residual=x.flip(0) if packs % 2 else None,
+                )
+            assert_followed(plans[0], "direct", pieces, *cut.split())
+            assert_followed(plans[1], "direct", "column", pieces, *cut.split())
+
+
+@pytest.mark.parametrize("team", TEAMS | SPLIT_TEAMS)
+@pytest.mark.parametrize("staging", ["staged", "staged-general", "ragged"])
+def test_staged(norm, team, staging, dtype):
+    for stages, (forward, backward) in enumerate([(8, 8), (16, 16), (24, 24), (32, 24)], 1):
+        for direction, elements in enumerate([forward, backward]):
+            cut, width, pieces = forced_cut(team, elements // pack_of(dtype), dtype)
+            width -= 3 * (staging == "ragged")
+            forced = ["", ""]
+            forced[direction] = (
+                f"{cut} staged=1 general={int(staging != 'staged')} stages={stages} columns=0 "
+                f"row_blocks={stages % 3 + 1} reversed={stages % 2}"
+            )
+            rows = 11 + 1500 // (TEAMS | SPLIT_TEAMS)[team][0]
+            x = torch.randn(rows, width, dtype=dtype, device="cuda")
+            with foldnorm.plans.watch(*forced) as plans:
+                check_norm(
+                    norm,
+                    x,
+                    (width,),
+                    *make_parameters(norm, width, dtype, "cuda"),
+                    residual=x.flip(0) if stages < 3 else None,
+                )
+            assert plans[direction].startswith(staging if staging != "ragged" else "staged-")
+            assert_followed(plans[direction], pieces, *cut.split())
+
+
+@pytest.mark.parametrize("width", [13, 100, 1003])
+def test_staging_of_awkward_operands(norm, width, dtype):
+    x, residual = torch.randn(2, 301, width, device="cuda")
+    weight, bias = make_parameters(norm, width, dtype, "cuda")
+    for place in (
+        shifted,
+        lambda t: padded(t, 3, 1),
+        lambda t: padded(t.view(7, 43 * width), 5).view(7, 43, width),
+    ):
+        placed = [place(x.to(dtype)), place(residual)]
+        with foldnorm.plans.watch("row_blocks=2", "row_blocks=2 columns=0") as plans:
+            check_norm(
+                norm,
+                placed[0],
+                (width,),
+                shifted(weight),
+                bias,
+                residual=placed[1],
+                incoming=placed,
+            )
+        assert all(plan.startswith("staged-") for plan in plans)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(5, 24), (700, 1001), (9000, 40)])
+@pytest.mark.parametrize("frozen", [(), ("x",), ("x", "weight"), ("bias",)])
+def test_parameter_gradients_by_columns(norm, rows, width, frozen, dtype):
+    with foldnorm.plans.watch(backward="staged=1 columns=1") as plans:
+        check_rows(norm, rows, width, dtype, "cuda", frozen=frozen)
+    if norm == "layer" or "weight" not in frozen:
+        assert_followed(plans[1], "columns")
+
+
+@pytest.mark.parametrize(("rows", "width"), [(9, 1001), (3, 16384), (40, 70_001), (3, 300_000)])
+def test_as_on_a_card_without_clusters(norm, rows, width, dtype):
+    with foldnorm.plans.watch("hopper=0", "hopper=0") as plans:
+        check_rows(norm, rows, width, dtype, "cuda")
+        check_tanimoto(*related_pair((rows, width), dtype, "cuda"))
+    assert all(" pieces=1 " in plan or " split=1 " in plan for plan in plans)
+
+
+@pytest.mark.parametrize("team", TEAMS | SPLIT_TEAMS)
+def test_tanimoto(team, dtype):
+    threads, pieces, split = (TEAMS | SPLIT_TEAMS)[team]
+    if pieces > 1 and not split:
+        needs_clusters()
+    x, y = related_pair((7, pieces * 2048 - 5), dtype, "cuda")
+    for packs in (1, 2, 4):
+        words = [f"packs={packs}", f"threads={threads}", f"pieces={pieces}"]
+        with foldnorm.plans.watch(
+            " ".join([*words, f"split={split}"]), " ".join([*words, f"reversed={packs % 2}"])
+        ) as plans:
+            check_tanimoto(x, y)
+            check_tanimoto(x, shifted(y))
+        for plan in plans:
+            assert_followed(plan, *words)
+
+
+def test_a_frozen_parameter_costs_nothing(norm):
+    with foldnorm.plans.watch() as plans:
+        check_rows(norm, 8, 4096, torch.bfloat16, "cuda", frozen=("weight", "bias"))
+    assert "column" not in plans[1]
+
+
+@pytest.mark.parametrize("forced", ["threads=48", "packs=8", "speed=11", "packs"])
+def test_an_impossible_plan_is_refused(forced):
+    with foldnorm.plans.watch(forced), pytest.raises(ValueError, match="plan"):
+        foldnorm.layer_norm(torch.ones(2, 64, dtype=torch.float16, device="cuda"), 64)

@@ -1,0 +1,77 @@
+// Hands tensors to the core: dtypes, rows, the stream or threads, and the workspace.
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include <array>
+#include <optional>
+
+#include "foldnorm/context.h"
+#include "foldnorm/types.h"
+#include "plan_log.h"
+
+namespace foldnorm::binding {
+
+using at::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+
+inline bool present(const MaybeTensor& tensor) { return tensor.has_value() && tensor->defined(); }
+
+inline bool has_kernels(at::ScalarType dtype) {
+  return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
+}
+
+DType dtype_of(const Tensor& tensor);
+Context context_for(const Tensor& tensor);
+
+// A tensor seen as a matrix whose rows are its last `dims` dimensions.
+struct Matrix {
+  std::int64_t rows = 1;
+  std::int64_t width = 1;
+
+  Matrix(const Tensor& tensor, std::int64_t dims);
+};
+
+// The rows of a tensor where they lie, if the core can address them.
+std::optional<ConstRows> rows_in_place(const Tensor& tensor, std::int64_t dims);
+
+// The rows of a tensor, from a copy if they cannot be read where they lie.
+class InputRows {
+ public:
+  InputRows(const Tensor& tensor, std::int64_t dims);
+  InputRows(const MaybeTensor& tensor, std::int64_t dims)
+      : InputRows(present(tensor) ? *tensor : Tensor(), dims) {}
+
+  [[nodiscard]] ConstRows rows() const { return rows_; }
+  [[nodiscard]] ConstVector vector() const { return {rows_.data, rows_.dtype}; }
+
+ private:
+  Tensor copy_;
+  ConstRows rows_;
+};
+
+// A new contiguous tensor, on any device and with symbolic sizes too.
+Tensor allocate(c10::SymIntArrayRef sizes, const Tensor& beside, at::ScalarType dtype);
+
+// Of a tensor from allocate(), or of an undefined one.
+Rows output_rows(const Tensor& tensor, std::int64_t width);
+Vector output_vector(const Tensor& tensor);
+
+// Runs an operator on the device of `beside`.
+template <class Args>
+void run_beside(const Tensor& beside, const Args& args, Direction direction) {
+  Context context = context_for(beside);
+  std::string forced;
+  if (PlanLog::active()) {
+    forced = PlanLog::forced(direction);
+    context.forced_plan = forced;
+    PlanLog::add(describe(args, context));
+  }
+  const std::size_t bytes = workspace_bytes(args, context);
+  if (bytes == 0) return run(args, context);
+  const Tensor workspace =
+      at::empty({static_cast<std::int64_t>(bytes)}, beside.options().dtype(at::kByte));
+  run(args, context, {static_cast<std::byte*>(workspace.mutable_data_ptr()), bytes});
+}
+
+}  // namespace foldnorm::binding

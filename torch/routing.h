@@ -1,0 +1,88 @@
+// What every operator asks before it runs: are these tensors acceptable, and do the kernels or the
+// composite form serve them?
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/forward_grad.h>
+
+#include "core.h"
+
+namespace foldnorm::binding {
+
+// A handle for calling one of our operators through the dispatcher.
+template <class Signature>
+auto find_operator(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+}
+
+inline void check_dense(const char* name, const Tensor& tensor) {
+  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
+              "foldnorm: ", name, " must be a dense tensor, got ",
+              tensor.is_nested()      ? "a nested one"
+              : tensor.is_quantized() ? "a quantized one"
+                                      : c10::str("layout ", tensor.layout()));
+}
+
+inline void check_same_device(const char* name, const Tensor& tensor, const char* other_name,
+                              const Tensor& other) {
+  TORCH_CHECK(tensor.device() == other.device(), "foldnorm: ", name, " is on ", tensor.device(),
+              " and ", other_name, " is on ", other.device(),
+              ", but they must be on the same device");
+}
+
+inline bool has_kernels(c10::Device device) {
+#ifdef USE_CUDA
+  if (device.is_cuda()) return true;
+#endif
+  return device.is_cpu() || device.is_meta();
+}
+
+// Whether torch.func, forward-mode or batched gradients are at work. They need ordinary operators.
+inline bool is_transformed(const Tensor& tensor) {
+  constexpr c10::DispatchKeySet kTransforms({c10::DispatchKey::FuncTorchBatched,
+                                             c10::DispatchKey::FuncTorchGradWrapper,
+                                             c10::DispatchKey::Batched});
+  return tensor.defined() &&
+         (tensor.key_set().has_any(kTransforms) || tensor._fw_grad(0).defined());
+}
+
+inline bool kernels_take(const Tensor& tensor) {
+  return has_kernels(tensor.scalar_type()) && has_kernels(tensor.device()) &&
+         !is_transformed(tensor);
+}
+
+inline bool kernels_take(const MaybeTensor& tensor) {
+  return !present(tensor) || kernels_take(*tensor);
+}
+
+template <class... Tensors>
+bool kernels_serve(const Tensors&... tensors) {
+  return !c10::impl::tls_is_dispatch_key_included(
+             c10::DispatchKey::FuncTorchDynamicLayerFrontMode) &&
+         (kernels_take(tensors) && ...);
+}
+
+inline bool requires_grad(const Tensor& tensor) { return tensor.requires_grad(); }
+inline bool requires_grad(const MaybeTensor& tensor) {
+  return present(tensor) && tensor->requires_grad();
+}
+
+template <class... Tensors>
+bool records_gradients(const Tensors&... tensors) {
+  return at::GradMode::is_enabled() && (requires_grad(tensors) || ...);
+}
+
+inline MaybeTensor maybe(const Tensor& tensor) {
+  return tensor.defined() ? MaybeTensor(tensor) : std::nullopt;
+}
+
+inline std::vector<Tensor> defined_among(std::initializer_list<Tensor> tensors) {
+  std::vector<Tensor> found;
+  found.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) {
+    if (tensor.defined()) found.push_back(tensor);
+  }
+  return found;
+}
+
+}  // namespace foldnorm::binding

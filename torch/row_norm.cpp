@@ -1,0 +1,149 @@
+// The row norms as users call them: checks, defaults, and the choice of kernel or composite form.
+#include <ATen/MemoryOverlap.h>
+#include <ATen/autocast_mode.h>
+#include <torch/library.h>
+
+#include "foldnorm/row_norm.h"
+#include "row_norm_composite.h"
+
+namespace foldnorm::binding {
+namespace {
+
+bool is_norm_dtype(at::ScalarType dtype) { return has_kernels(dtype) || dtype == at::kDouble; }
+
+void check_norm_operand(const char* name, const Tensor& tensor) {
+  check_dense(name, tensor);
+  TORCH_CHECK(is_norm_dtype(tensor.scalar_type()), "foldnorm: ", name,
+              " must be float32, float16, bfloat16 or float64, got ", tensor.scalar_type());
+}
+
+void check_companion(const char* name, const MaybeTensor& tensor, const Tensor& input,
+                     const char* shape_name, c10::SymIntArrayRef shape) {
+  if (!present(tensor)) return;
+  check_norm_operand(name, *tensor);
+  check_same_device(name, *tensor, "input", input);
+  TORCH_CHECK(tensor->sym_sizes() == shape, "foldnorm: ", name, " has shape ", tensor->sym_sizes(),
+              ", but must have ", shape_name, ", ", shape);
+}
+
+void check_row_norm(const Tensor& input, const MaybeTensor& residual, c10::SymIntArrayRef shape,
+                    const MaybeTensor& weight, const MaybeTensor& bias) {
+  check_norm_operand("input", input);
+  TORCH_CHECK(!shape.empty(),
+              "foldnorm: normalized_shape is empty, but needs at least one dimension");
+  const auto sizes = input.sym_sizes();
+  TORCH_CHECK(sizes.size() >= shape.size() && sizes.slice(sizes.size() - shape.size()) == shape,
+              "foldnorm: input has shape ", sizes, ", but must end in normalized_shape, ", shape);
+  check_companion("residual", residual, input, "the input's shape", sizes);
+  check_companion("weight", weight, input, "normalized_shape", shape);
+  check_companion("bias", bias, input, "normalized_shape", shape);
+}
+
+// Asks the installed PyTorch's own list, which differs between versions.
+consteval bool autocast_widens(std::string_view name) {
+#define FOLDNORM_IS_NAME(op, ...) || name == #op
+  return false AT_FORALL_FP32(FOLDNORM_IS_NAME);
+#undef FOLDNORM_IS_NAME
+}
+
+at::ScalarType default_out_dtype(const Tensor& input, bool centered) {
+  const bool widened = centered ? autocast_widens("layer_norm") : autocast_widens("rms_norm");
+  if (widened && input.is_cuda() && at::autocast::is_autocast_enabled(at::kCUDA))
+    return working_dtype(input);
+  return input.scalar_type();
+}
+
+Tensors row_norm(const Tensor& input, const MaybeTensor& residual, c10::SymIntArrayRef shape,
+                 const MaybeTensor& weight, const MaybeTensor& bias, std::optional<double> eps,
+                 bool centered, double weight_offset, MaybeDType out_dtype) {
+  check_row_norm(input, residual, shape, weight, bias);
+  const at::ScalarType dtype = out_dtype.value_or(default_out_dtype(input, centered));
+  TORCH_CHECK(is_norm_dtype(dtype),
+              "foldnorm: out_dtype must be float32, float16, bfloat16 or float64, got ", dtype);
+  const double epsilon = working_dtype(present(residual) ? *residual : input) == at::kDouble
+                             ? std::numeric_limits<double>::epsilon()
+                             : std::numeric_limits<float>::epsilon();
+  const RowNormSettings settings = {std::ssize(shape), centered, eps.value_or(epsilon),
+                                    weight_offset};
+  if (!has_kernels(dtype) || !kernels_serve(input, residual, weight, bias)) {
+    return composite_row_norm(input, residual, weight, bias, settings, dtype);
+  }
+  static const auto forward = find_operator<RowNormForwardOp>("foldnorm::_row_norm_forward");
+  return forward.call(input, residual, weight, bias, settings.dims, centered, settings.eps,
+                      weight_offset, dtype, false);
+}
+
+void layer_norm_in_place(Tensor& input, c10::SymIntArrayRef shape, const MaybeTensor& weight,
+                         const MaybeTensor& bias, double eps) {
+  check_row_norm(input, std::nullopt, shape, weight, bias);
+  if (input.is_meta()) return;
+  TORCH_CHECK(
+      at::has_internal_overlap(input) != at::MemOverlap::Yes,
+      "foldnorm: layer_norm_ cannot write to input, whose elements share memory; use layer_norm");
+  const std::int64_t dims = std::ssize(shape);
+  const auto aliases_input = [&](const MaybeTensor& parameter) {
+    return present(parameter) && parameter->is_alias_of(input);
+  };
+  const auto rows = kernels_serve(input, weight, bias) ? rows_in_place(input, dims) : std::nullopt;
+  if (!rows || rows->group_rows != 0 || aliases_input(weight) || aliases_input(bias)) {
+    input.copy_(
+        row_norm(input, std::nullopt, shape, weight, bias, eps, true, 0, input.scalar_type())[0]);
+    return;
+  }
+  const Matrix matrix(input, dims);
+  const InputRows scale(weight, dims);
+  const InputRows shift(bias, dims);
+  run_beside(input,
+             RowNormForward{.rows = matrix.rows,
+                            .width = matrix.width,
+                            .input = *rows,
+                            .weight = scale.vector(),
+                            .bias = shift.vector(),
+                            .eps = static_cast<float>(eps),
+                            .output = {input.mutable_data_ptr(), rows->dtype, rows->stride}},
+             Direction::forward);
+}
+
+void guard_layer_norm_in_place(Tensor& input, c10::SymIntArrayRef shape, const MaybeTensor& weight,
+                               const MaybeTensor& bias, double eps) {
+  const auto has_tangent = [](const MaybeTensor& tensor) {
+    return present(tensor) && tensor->_fw_grad(0).defined();
+  };
+  TORCH_CHECK(!records_gradients(input, weight, bias) && !has_tangent(input) &&
+                  !has_tangent(weight) && !has_tangent(bias),
+              "foldnorm: layer_norm_ is for inference and has no gradient, but input, weight or "
+              "bias requires grad. "
+              "Call it under torch.no_grad(), or use layer_norm");
+  static const auto next = find_operator<LayerNormInPlaceOp>("foldnorm::layer_norm_");
+  const at::AutoDispatchBelowAutograd below;
+  next.call(input, shape, weight, bias, eps);
+}
+
+// Autograd must learn that a tensor it saved has changed.
+void count_layer_norm_in_place(Tensor& input, c10::SymIntArrayRef shape, const MaybeTensor& weight,
+                               const MaybeTensor& bias, double eps) {
+  static const auto next = find_operator<LayerNormInPlaceOp>("foldnorm::layer_norm_");
+  const at::AutoDispatchBelowADInplaceOrView below;
+  next.call(input, shape, weight, bias, eps);
+  input.unsafeGetTensorImpl()->bump_version();
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(foldnorm, CompositeImplicitAutograd, library) {
+  library.impl("row_norm", row_norm);
+}
+TORCH_LIBRARY_IMPL(foldnorm, FuncTorchBatchedDecomposition, library) {
+  library.impl("row_norm", row_norm);
+}
+TORCH_LIBRARY_IMPL(foldnorm, CompositeExplicitAutograd, library) {
+  library.impl("layer_norm_", layer_norm_in_place);
+}
+TORCH_LIBRARY_IMPL(foldnorm, Autograd, library) {
+  library.impl("layer_norm_", guard_layer_norm_in_place);
+}
+TORCH_LIBRARY_IMPL(foldnorm, ADInplaceOrView, library) {
+  library.impl("layer_norm_", count_layer_norm_in_place);
+}
+
+}  // namespace foldnorm::binding

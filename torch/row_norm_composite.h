@@ -1,0 +1,73 @@
+// The row norms in ordinary ATen operators: for float64, other devices, torch.func, and forward
+// and higher derivatives.
+#pragma once
+
+#include "operators.h"
+
+namespace foldnorm::binding {
+
+struct RowNormSettings {
+  std::int64_t dims;
+  bool centered;
+  double eps;
+  double weight_offset;
+};
+
+struct Normalized {
+  Tensor z;
+  Tensor rstd;
+};
+
+inline Normalized composite_normalize(const Tensor& input, const RowNormSettings& settings) {
+  const at::DimVector last = last_dimensions(input, settings.dims);
+  Tensor x = input.to(working_dtype(input)).contiguous();
+  if (settings.centered) {
+    // Centring twice removes what rounding left of the mean, so a constant row gives zeros.
+    x = x - x.detach().mean(last, true);
+    x = x - x.mean(last, true);
+  }
+  const Tensor rstd = ((x * x).mean(last, true) + settings.eps).rsqrt();
+  return {x * rstd, rstd};
+}
+
+inline Tensor composite_scale(const Tensor& values, const MaybeTensor& weight, double offset) {
+  return present(weight) ? values * (weight->to(values.scalar_type()) + offset) : values;
+}
+
+inline Tensors composite_row_norm(const Tensor& input, const MaybeTensor& residual,
+                                  const MaybeTensor& weight, const MaybeTensor& bias,
+                                  const RowNormSettings& settings, at::ScalarType out_dtype) {
+  Tensor sum;
+  if (present(residual)) sum = (input + *residual).to(residual->scalar_type()).contiguous();
+  Tensor output = composite_scale(composite_normalize(sum.defined() ? sum : input, settings).z,
+                                  weight, settings.weight_offset);
+  if (present(bias)) output = output + *bias;
+  return defined_among({output.to(out_dtype), sum});
+}
+
+struct RowNormGradients {
+  Tensor input;
+  Tensor residual;
+  Tensor weight;
+  Tensor bias;
+};
+
+// Autograd casts each gradient to its input's dtype, and drops those that nobody needs.
+inline RowNormGradients composite_row_norm_backward(const Tensor& grad_output,
+                                                    const Tensor& grad_sum, const Tensor& input,
+                                                    const MaybeTensor& weight,
+                                                    const RowNormSettings& settings) {
+  const at::DimVector last = last_dimensions(input, settings.dims);
+  const auto [z, rstd] = composite_normalize(input, settings);
+  const Tensor grad = grad_output.to(z.scalar_type());
+  const Tensor g = composite_scale(grad, weight, settings.weight_offset);
+  Tensor grad_input = g - z * (g * z).mean(last, true);
+  if (settings.centered) grad_input = grad_input - g.mean(last, true);
+  grad_input = grad_input * rstd;
+  if (grad_sum.defined()) grad_input = grad_input + grad_sum;
+  const auto shape = input.sym_sizes().slice(input.dim() - settings.dims);
+  return {grad_input, grad_input, (grad * z).sum_to_size_symint(shape),
+          grad.sum_to_size_symint(shape)};
+}
+
+}  // namespace foldnorm::binding
