@@ -57,7 +57,9 @@ class Tuner:
             try:
                 with foldnorm.plans.watch(**{direction: forced}) as log:
                     results = self._step(mode, *self._sets[0])
-            except ValueError:  # no such plan
+            except RuntimeError as error:
+                if "no such plan" not in str(error):
+                    raise
                 continue
             if log[-1] in seen:
                 continue

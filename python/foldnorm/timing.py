@@ -36,8 +36,8 @@ def describe_device(device: torch.device) -> str:
 
 
 def sets_to_outgrow_cache(bytes_in_set: int) -> int:
-    """How many input sets make 256 MiB, several times any L2; from 2 to 256."""
-    return max(2, min(256, -(-(256 << 20) // max(bytes_in_set, 1))))
+    """How many input sets make 256 MiB, several times any L2; from 4, which share the cost of a replay, to 256."""
+    return max(4, min(256, -(-(256 << 20) // max(bytes_in_set, 1))))
 
 
 class GraphTimer:

@@ -9,14 +9,14 @@ namespace foldnorm::cuda {
 
 // A thread's share of its team's row. The grid is row blocks by pieces.
 template <DType D, int K>
-class DirectRow : public Slice<kPackElements<D>, K, true, int> {
+class DirectRow : public PackSlice<kPackElements<D>, K, int> {
  public:
   static constexpr int N = kPackElements<D>;
 
   // A team past the last row repeats that row and writes nothing, so it can join every barrier.
   __device__ __forceinline__ DirectRow(std::int64_t rows, std::int64_t width, int packs,
                                        unsigned row_block)
-      : Slice<N, K, true, int>(static_cast<int>(width), packs, blockIdx.y) {
+      : PackSlice<N, K, int>(static_cast<int>(width), packs, blockIdx.y) {
     const std::int64_t own = std::int64_t{row_block} * blockDim.y + threadIdx.y;
     is_real = own < rows;
     index = computed_once(is_real ? own : rows - 1);
@@ -24,7 +24,7 @@ class DirectRow : public Slice<kPackElements<D>, K, true, int> {
 
   __device__ __forceinline__ void load(const ConstRows& from, Pack<D> (&packs)[K]) const {
     const char* start = computed_once(address(from, index, this->first, kSizeOf<D>));
-    this->for_all_packs([&](int k) {
+    unrolled<K>([&](int k) {
       packs[k] = {};
       if (this->has_pack(k)) packs[k] = Pack<D>::stream(start + bytes_to<D>(k));
     });
@@ -34,7 +34,7 @@ class DirectRow : public Slice<kPackElements<D>, K, true, int> {
   template <class PackOf>
   __device__ __forceinline__ void store(const Rows& to, PackOf pack_of) const {
     char* start = computed_once(address(to, index, this->first, kSizeOf<D>));
-    this->for_all_packs([&](int k) {
+    unrolled<K>([&](int k) {
       const Pack<D> pack = pack_of(k);
       if (is_real && this->has_pack(k)) pack.store_global(start + bytes_to<D>(k));
     });
@@ -49,10 +49,10 @@ class DirectRow : public Slice<kPackElements<D>, K, true, int> {
   bool is_real;
 };
 
-// A thread's share of a weight or bias, or `absent` in every column if there is none. It is asked
-// for before the fold, so that its latency hides behind the row's: into registers if it is small,
-// else into the cache.
-template <DType P, DType D, int K>
+// A thread's share of a weight or bias, or `absent` in every column if there is none. With kHeld it
+// is loaded at once, so that its latency hides behind the row's. A prefetch is no substitute: it
+// goes to L2 every time, and all blocks then queue at the same few lines.
+template <DType P, DType D, int K, bool kHeld>
 class DirectParameter {
  public:
   using Values = Pack<P, kPackElements<D>>;
@@ -60,13 +60,7 @@ class DirectParameter {
   __device__ __forceinline__ DirectParameter(const DirectRow<D, K>& row, const ConstVector& vector,
                                              float absent)
       : row_(row), vector_(vector), absent_(absent) {
-    row.for_all_packs([&](int k) {
-      if constexpr (kHeld) {
-        held_[k] = load(k);
-      } else if (has(k)) {
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(address_of(k)));
-      }
-    });
+    if constexpr (kHeld) unrolled<K>([&](int k) { held_[k] = load(k); });
   }
 
   __device__ __forceinline__ Values operator[](int k) const {
@@ -74,8 +68,6 @@ class DirectParameter {
   }
 
  private:
-  static constexpr bool kHeld = K * Values::kWords <= 8;  // more would cost resident warps
-
   __device__ __forceinline__ bool has(int k) const {
     return vector_.data != nullptr && row_.has_pack(k);
   }

@@ -98,34 +98,6 @@ struct Pack {
     return pack;
   }
 
-  // From shared memory at any element's alignment. May read on to the end of the next 16 bytes.
-  static __device__ __forceinline__ Pack load_shifted(const char* from) {
-    const auto shift = static_cast<unsigned>(__cvta_generic_to_shared(from)) % kPackBytes;
-    std::uint32_t near[kWords + 1];
-    if constexpr (kWords == 2) {
-#pragma unroll
-      for (int i = 0; i <= kWords; ++i) {
-        near[i] = reinterpret_cast<const std::uint32_t*>(from - shift % 4)[i];
-      }
-    } else {
-      // Whole packs and selects: single words would meet four to a bank.
-      const auto around = Pack<DType::float32, kWords + 4>::load(from - shift);
-      std::uint32_t nearer[kWords + 2];
-#pragma unroll
-      for (int i = 0; i < kWords + 2; ++i)
-        nearer[i] = shift & 8 ? around.word[i + 2] : around.word[i];
-#pragma unroll
-      for (int i = 0; i <= kWords; ++i) near[i] = shift & 4 ? nearer[i + 1] : nearer[i];
-    }
-    Pack pack;
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      pack.word[i] =
-          D == DType::float32 ? near[i] : __funnelshift_r(near[i], near[i + 1], 8 * shift);
-    }
-    return pack;
-  }
-
   __device__ __forceinline__ void store(void* to) const {
     if constexpr (kWords == 2) {
       *static_cast<uint2*>(to) = {word[0], word[1]};
@@ -154,12 +126,14 @@ struct Pack {
 };
 
 template <DType D>
-__device__ __forceinline__ float load_element(const void* from, std::int64_t i) {
-  if constexpr (D == DType::float32) {
-    return static_cast<const float*>(from)[i];
-  } else {
-    return Pack<D, 2>{{static_cast<const std::uint16_t*>(from)[i]}}[0];
-  }
+__device__ __forceinline__ std::uint32_t load_bits(const void* from, int i) {
+  return static_cast<const std::conditional_t<kSizeOf<D> == 4, std::uint32_t, std::uint16_t>*>(
+      from)[i];
+}
+
+template <DType D>
+__device__ __forceinline__ float load_element(const void* from, int i) {
+  return Pack<D, 2>{{load_bits<D>(from, i)}}[0];
 }
 
 template <DType D>
@@ -176,13 +150,13 @@ __device__ __forceinline__ int misalignment(const void* pointer) {
   return static_cast<int>(reinterpret_cast<std::uintptr_t>(pointer) % kPackBytes);
 }
 
-// Stores four values from index i, a multiple of 4, or only the first `left` if that is fewer.
+// Stores four values from index i, or only the first `left` if that is fewer.
 __device__ __forceinline__ void store_four(const Vector& to, std::int64_t i, const float* values,
                                            std::int64_t left) {
   with_dtype(to.dtype, [&](auto tag) {
     const auto pack = Pack<decltype(tag)::value, 4>::round(values);
     char* at = static_cast<char*>(to.data) + i * kSizeOf<decltype(tag)::value>;
-    if (left >= 4 && misalignment(to.data) == 0) return pack.store(at);
+    if (left >= 4 && misalignment(at) % decltype(pack)::kBytes == 0) return pack.store(at);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       if (j < left) pack.store_element(at, j);

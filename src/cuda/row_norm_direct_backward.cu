@@ -15,14 +15,14 @@ __device__ __forceinline__ void input_gradient(const RowNormBackward& args, int 
   Pack<D> grad_output[K];
   row.load(args.input, input);
   row.load(args.grad_output, grad_output);
-  const DirectParameter<P, D, K> weight(row, args.weight, kNoWeight);
+  const DirectParameter<P, D, K, true> weight(row, args.weight, kNoWeight);
   const RowScale scale = Math::saved(args, row.index);
   TeamFold fold(shared_memory(), gridDim.y);
 
   float z[K * N];
   float g[K * N];
   const float offset = offset_of_weight(args);
-  row.for_all_packs([&](int k) {
+  unrolled<K>([&](int k) {
     const auto weights = weight[k];
 #pragma unroll
     for (int j = 0; j < N; ++j) {

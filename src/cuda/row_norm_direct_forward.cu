@@ -4,9 +4,12 @@
 namespace foldnorm::cuda {
 namespace {
 
-template <class Math, DType D, DType P, int K, int kMaxThreads>
-__global__ void __launch_bounds__(kMaxThreads)
+template <class Math, DType D, DType P, int kIndex>
+__global__ void __launch_bounds__(plan::kDirectForward[kIndex].max_threads,
+                                  plan::kDirectForward[kIndex].blocks)
     direct_forward(const __grid_constant__ RowNormForward args, int packs, float inverse_width) {
+  constexpr plan::Variant kVariant = plan::kDirectForward[kIndex];
+  constexpr int K = kVariant.holds;
   constexpr int N = kPackElements<D>;
   const DirectRow<D, K> row(args.rows, args.width, packs, blockIdx.x);
   Pack<D> input[K];
@@ -22,14 +25,21 @@ __global__ void __launch_bounds__(kMaxThreads)
       return input[k];
     });
   }
-  const DirectParameter<P, D, K> weight(row, args.weight, kNoWeight);
-  const DirectParameter<P, D, K> bias(row, args.bias, kNoBias);
+  const DirectParameter<P, D, K, kVariant.preloads> weight(row, args.weight, kNoWeight);
+  const DirectParameter<P, D, K, kVariant.preloads> bias(row, args.bias, kNoBias);
   TeamFold fold(shared_memory(), gridDim.y);
 
   float x[K * N];
-  row.for_all_packs([&](int k) { input[k].unpack(x + k * N); });
+  unrolled<K>([&](int k) { input[k].unpack(x + k * N); });
   const RowScale scale = Math::scale(fold(fold_slice<Math>(row, x)), inverse_width, args.eps);
 
+  if constexpr (kSizeOf<P> > kSizeOf<D> && !kVariant.preloads) {
+    // Wide parameters need the registers, so the row waits for the fold in its packed form.
+    unrolled<K>([&](int k) {
+      for (std::uint32_t& word : input[k].word) word = computed_once(word);
+      input[k].unpack(x + k * N);
+    });
+  }
   const float offset = offset_of_weight(args);
   row.store(args.output, [&](int k) {
     const auto weights = weight[k];
@@ -51,10 +61,9 @@ void launch_direct(const RowNormForward& args, const plan::RowPass& pass, const 
   with_norm(args.norm, [&](auto math) {
     with_direct_dtypes(args.input.dtype, float_parameters, [&](auto data, auto parameters) {
       with_index<plan::kDirectForward.size()>(pass.variant, [&](auto index) {
-        constexpr plan::Variant kVariant = plan::kDirectForward[decltype(index)::value];
         launch<direct_forward<decltype(math), decltype(data)::value, decltype(parameters)::value,
-                              kVariant.holds, kVariant.max_threads>>(
-            direct_launch(pass), context, args, pass.geometry.packs, inverse_of(args.width));
+                              decltype(index)::value>>(direct_launch(pass), context, args,
+                                                       pass.geometry.packs, inverse_of(args.width));
       });
     });
   });

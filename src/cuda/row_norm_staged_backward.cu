@@ -9,7 +9,7 @@ class StagedBackward {
   using Args = RowNormBackward;
   using Statistic = typename Math::template GradientSums<>;
   using Stager = AnyStager;
-  using Columns = typename Stager::Columns;
+  using Slice = typename Stager::Slice;
   static constexpr int kInputs = 3;
 
   static __device__ __forceinline__ const ConstRows& input(const Args& args, int i) {
@@ -17,7 +17,7 @@ class StagedBackward {
   }
 
   __device__ __forceinline__ StagedBackward(const Args& args, const StagedStep& step,
-                                            const Columns& slice, const Stager& stager,
+                                            const Slice& slice, const Stager& stager,
                                             float inverse_width)
       : args_(args), step_(step), slice_(slice), stager_(stager), inverse_width_(inverse_width) {
     load_parameter(slice, args.weight, offset_of_weight(args), kNoWeight, gain_);
@@ -27,32 +27,31 @@ class StagedBackward {
     next_scale_ = Math::saved(args_, row);
   }
 
-  template <class BufferOf>
-  __device__ __forceinline__ void load(std::int64_t row, BufferOf buffer_of) {
+  __device__ __forceinline__ void load(std::int64_t row, char* stage) {
     const RowScale scale = next_scale_;
     rstd_ = scale.rstd;
-    stager_.read(args_.input, row, buffer_of(0),
+    stager_.read(args_.input, row, step_.pass.staging.inputs[0], stage,
                  [&](int i, float x) { z_[i] = Math::normalize(x, scale); });
-    stager_.read(args_.grad_output, row, buffer_of(1), [&](int i, float grad) { g_[i] = grad; });
-    if (row < args_.rows && parameter_gradients(args_) > 0) {
-      slice_.for_all([&](int i) {
+    stager_.read(args_.grad_output, row, step_.pass.staging.inputs[1], stage,
+                 [&](int i, float grad) { g_[i] = grad; });
+    if (row < args_.rows) {
+      unrolled<Slice::kElements>([&](int i) {
         grad_weight_[i] = multiply_add(g_[i], z_[i], grad_weight_[i]);
         grad_bias_[i] += g_[i];
       });
     }
-    slice_.for_all([&](int i) { g_[i] *= gain_[i]; });
+    unrolled<Slice::kElements>([&](int i) { g_[i] *= gain_[i]; });
   }
 
   __device__ __forceinline__ Statistic fold() const { return fold_gradient<Math>(slice_, z_, g_); }
 
-  template <class BufferOf>
-  __device__ __forceinline__ void map(std::int64_t row, const Statistic& total,
-                                      BufferOf buffer_of) {
+  __device__ __forceinline__ void map(std::int64_t row, const Statistic& total, char* stage) {
     if (!wants_input_gradient(args_)) return;
-    slice_.for_all(
+    unrolled<Slice::kElements>(
         [&](int i) { g_[i] = Math::input_gradient(z_[i], g_[i], total, inverse_width_, rstd_); });
     if (args_.grad_sum.data != nullptr) {
-      stager_.read(args_.grad_sum, row, buffer_of(2), [&](int i, float grad) { g_[i] += grad; });
+      stager_.read(args_.grad_sum, row, step_.pass.staging.inputs[2], stage,
+                   [&](int i, float grad) { g_[i] += grad; });
     }
     if (args_.grad_input.data != nullptr) stager_.write(args_.grad_input, row, g_);
     if (args_.grad_residual.data != nullptr) stager_.write(args_.grad_residual, row, g_);
@@ -67,7 +66,7 @@ class StagedBackward {
   }
 
  private:
-  static constexpr int N = Columns::kPack;
+  static constexpr int N = Slice::kPack;
 
   __device__ __forceinline__ Vector destination(const Vector& gradient, int index) const {
     if (step_.partial_gradients == nullptr) return gradient;
@@ -81,21 +80,26 @@ class StagedBackward {
 #pragma unroll 1
     for (unsigned distance = blockDim.x; distance < kWarp; distance *= 2) {
 #pragma unroll
-      for (int i = 0; i < Columns::kElements; ++i)
+      for (int i = 0; i < Slice::kElements; ++i)
         sums[i] += __shfl_xor_sync(kAllLanes, sums[i], distance);
     }
     const int teams_in_warp = kWarp >> log2_of(team_lanes());
     const int layers = static_cast<int>(blockDim.y) >> log2_of(teams_in_warp);
     const int capacity = static_cast<int>(blockDim.x) * step_.pass.geometry.packs * N;
     const std::int64_t first = std::int64_t{piece} * capacity;
+    const int pitch = round_up(capacity, 4);
     auto* by_layer = reinterpret_cast<float*>(shared_memory());
     __syncthreads();
     if ((threadIdx.y & (teams_in_warp - 1)) == 0) {
       float* own =
-          by_layer + (threadIdx.y >> log2_of(teams_in_warp)) * capacity + (slice_.first - first);
-      slice_.for_each_pack([&](int k) {
-        Pack<DType::float32, N>::round(sums + k * N).store(own + k * slice_.step);
-      });
+          by_layer + (threadIdx.y >> log2_of(teams_in_warp)) * pitch + (slice_.first - first);
+      if constexpr (N > 1) {
+        slice_.for_each_pack([&](int k) {
+          Pack<DType::float32, N>::round(sums + k * N).store(own + k * slice_.step);
+        });
+      } else {
+        slice_.for_each([&](int i, int columns) { own[columns] = sums[i]; });
+      }
     }
     __syncthreads();
     const auto columns = static_cast<int>(min(args_.width - first, std::int64_t{capacity}));
@@ -106,9 +110,8 @@ class StagedBackward {
       Sums<4> total = {};
 #pragma unroll 2
       for (int layer = 0; layer < layers; ++layer) {
-        total =
-            merge(total,
-                  from_slot<Sums<4>>(*reinterpret_cast<float4*>(by_layer + layer * capacity + at)));
+        total = merge(
+            total, from_slot<Sums<4>>(*reinterpret_cast<float4*>(by_layer + layer * pitch + at)));
       }
       store_four(to, first + at, total.value, columns - at);
     }
@@ -116,22 +119,23 @@ class StagedBackward {
 
   const Args& args_;
   const StagedStep& step_;
-  const Columns& slice_;
+  const Slice& slice_;
   const Stager& stager_;
   float inverse_width_;
   RowScale next_scale_ = {};
   float rstd_;
-  float gain_[Columns::kElements];
-  float grad_weight_[Columns::kElements] = {};
-  float grad_bias_[Columns::kElements] = {};
-  float z_[Columns::kElements];
-  float g_[Columns::kElements];
+  float gain_[Slice::kElements];
+  float grad_weight_[Slice::kElements] = {};
+  float grad_bias_[Slice::kElements] = {};
+  float z_[Slice::kElements];
+  float g_[Slice::kElements];
 };
 
 }  // namespace
 
 void launch_staged(const RowNormBackward& args, const StagedStep& step, const Context& context) {
-  launch_staged_rows<StagedBackward, plan::kStagedBackward>(args, step, context);
+  launch_staged_rows<StagedBackward, plan::kStagedBackward, plan::kRaggedBackward>(args, step,
+                                                                                   context);
 }
 
 }  // namespace foldnorm::cuda

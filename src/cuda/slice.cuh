@@ -1,4 +1,5 @@
-// The columns of a row that one thread holds, and the folds over them.
+// The columns of a row that one thread holds, and the folds over them. In both kinds of slice the
+// elements inside the row are the first `count`, and threads that hold any come first in the team.
 #pragma once
 
 #include "cuda/pack.cuh"
@@ -8,7 +9,7 @@
 namespace foldnorm::cuda {
 
 // Hides how a value was made. Otherwise the compiler saves a register by working the whole index
-// out again at every use, which doubles a kernel's instructions.
+// out again at every use, and integer instructions run at half rate.
 template <class T>
 __device__ __forceinline__ T computed_once(T value) {
   if constexpr (sizeof(T) == 4) {
@@ -19,10 +20,17 @@ __device__ __forceinline__ T computed_once(T value) {
   return value;
 }
 
-// Up to K packs of N elements, a warp's worth of packs apart. With kWholePacks the row's width is a
-// multiple of N. The elements inside the row are always the first `count`.
-template <int N, int K, bool kWholePacks, class Column = std::int64_t>
-struct Slice {
+// Calls body(i) for i below kCount, unrolled. Arithmetic on elements outside the row is quicker
+// than branching around it, so most loops run over all of a slice and only stores and sums ask.
+template <int kCount, class Body>
+__device__ __forceinline__ void unrolled(Body body) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) body(i);
+}
+
+// For a width of whole packs: up to K packs of N elements, a warp's worth of packs apart.
+template <int N, int K, class Column = std::int64_t>
+struct PackSlice {
   static constexpr int kPack = N;
   static constexpr int kPacks = K;
   static constexpr int kElements = N * K;
@@ -31,14 +39,18 @@ struct Slice {
   int step;      // columns from one pack to the next
   int count = 0;
 
-  __device__ __forceinline__ Slice(Column width, int packs, unsigned piece) {
+  __device__ __forceinline__ PackSlice(Column width, int packs, unsigned piece) {
     const Column warp_first = static_cast<Column>(piece) * blockDim.x + threadIdx.x / kWarp * kWarp;
     first = computed_once<Column>((warp_first * packs + threadIdx.x % kWarp) * N);
     step = team_lanes() * N;
     const auto left = static_cast<int>(min(width - first, static_cast<Column>(packs * step)));
-#pragma unroll
-    for (int k = 0; k < K; ++k) count += max(0, min(left - k * step, N));
+    unrolled<K>([&](int k) { count += max(0, min(left - k * step, N)); });
     count = computed_once(count);
+  }
+
+  // Columns from the first element of the thread's lane 0 to its own.
+  static __device__ __forceinline__ int lane_offset(int /*packs*/) {
+    return threadIdx.x % kWarp * N;
   }
 
   __device__ __forceinline__ bool has_pack(int k) const { return k * N < count; }
@@ -47,43 +59,65 @@ struct Slice {
   // place.
   __device__ __forceinline__ int columns_to(int k) const { return has_pack(k) ? k * step : 0; }
 
-  // Calls body(k) for each pack that starts inside the row.
   template <class Body>
   __device__ __forceinline__ void for_each_pack(Body body) const {
-#pragma unroll
-    for (int k = 0; k < K; ++k) {
+    unrolled<K>([&](int k) {
       if (has_pack(k)) body(k);
-    }
+    });
   }
 
+  // Calls body(i, its columns from the first) for each element inside the row.
   template <class Body>
-  static __device__ __forceinline__ void for_all_packs(Body body) {
-#pragma unroll
-    for (int k = 0; k < K; ++k) body(k);
-  }
-
-  // Calls body(i) for every element, inside the row or not: for arithmetic whose surplus is never
-  // stored, which is quicker without branches.
-  template <class Body>
-  static __device__ __forceinline__ void for_all(Body body) {
-#pragma unroll
-    for (int i = 0; i < kElements; ++i) body(i);
+  __device__ __forceinline__ void for_each(Body body) const {
+    for_each_pack([&](int k) { unrolled<N>([&](int j) { body(k * N + j, k * step + j); }); });
   }
 
   // What add(sums, i) adds up over the elements inside the row. Each pack is a chain of its own.
   template <int kSums, class Add>
   __device__ __forceinline__ Sums<kSums> sum(Add add) const {
     Sums<kSums> total = {};
-#pragma unroll
-    for (int k = 0; k < K; ++k) {
+    unrolled<K>([&](int k) {
       Sums<kSums> part = {};
-#pragma unroll
-      for (int i = k * N; i < (k + 1) * N; ++i) {
-        if (kWholePacks || i < count) add(part, i);
-      }
+      unrolled<N>([&](int j) { add(part, k * N + j); });
       if (has_pack(k)) total = merge(total, part);
-    }
+    });
     return total;
+  }
+};
+
+// For any width: a run of up to E adjacent elements.
+template <int E>
+struct RunSlice {
+  static constexpr int kPack = 1;
+  static constexpr int kElements = E;
+
+  std::int64_t first;
+  int count;
+  bool warp_is_full;  // then no element needs a test
+
+  __device__ __forceinline__ RunSlice(std::int64_t width, int run, unsigned piece) {
+    first = computed_once((std::int64_t{piece} * blockDim.x + threadIdx.x) * run);
+    count = static_cast<int>(max(min(width - first, std::int64_t{run}), std::int64_t{0}));
+    count = computed_once(count);
+    warp_is_full = __all_sync(kAllLanes, count == E);
+  }
+
+  static __device__ __forceinline__ int lane_offset(int run) { return threadIdx.x % kWarp * run; }
+
+  template <class Body>
+  __device__ __forceinline__ void for_each(Body body) const {
+    if (warp_is_full) return unrolled<E>([&](int i) { body(i, i); });
+    const int inside = computed_once(count);  // or every predicate would be kept in a register
+    unrolled<E>([&](int i) {
+      if (i < inside) body(i, i);
+    });
+  }
+
+  template <int kSums, class Add>
+  __device__ __forceinline__ Sums<kSums> sum(Add add) const {
+    Sums<kSums> chains[2] = {};
+    for_each([&](int i, int /*columns*/) { add(chains[i % 2], i); });
+    return merge(chains[0], chains[1]);
   }
 };
 

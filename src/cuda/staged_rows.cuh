@@ -6,9 +6,9 @@
 //   Args, Statistic         its arguments, and what a row folds into
 //   input(args, i)          the i-th of its kInputs operands, which may be absent
 //   look_ahead(row)         starts loading what it needs of the next row beside those
-//   load(row, buffer_of)    takes the row from shared memory
+//   load(row, stage)    takes the row from shared memory
 //   fold()                  returns the thread's Statistic
-//   map(row, total, buffer_of)
+//   map(row, total, stage)
 //   finish(row_block)       after the last row
 #pragma once
 
@@ -17,7 +17,15 @@
 
 namespace foldnorm::cuda {
 
-// The grid is pieces by row blocks. Row blocks take turns, so the card moves through memory as one.
+// The grid is pieces by row blocks. In each turn the teams take adjacent rows, so the card moves
+// through memory as one.
+struct Schedule {
+  int turns;
+  std::int64_t first_row;
+  std::int64_t row_step;
+  std::int64_t fetch_ahead;  // rows
+};
+
 __device__ __forceinline__ unsigned own_piece(const plan::RowPass& pass) {
   return pass.reversed && pass.geometry.cluster == 1 ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
 }
@@ -25,7 +33,7 @@ __device__ __forceinline__ unsigned own_piece(const plan::RowPass& pass) {
 template <class Op, int kMaxThreads>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     staged_rows(const __grid_constant__ typename Op::Args args,
-                const __grid_constant__ StagedStep step, int turns, float inverse_width) {
+                const __grid_constant__ StagedStep step, Schedule schedule, float inverse_width) {
   using Statistic = typename Op::Statistic;
   const plan::RowPass& pass = step.pass;
   const plan::Staging& staging = pass.staging;
@@ -33,53 +41,44 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   if (step.order == Order::after) await_previous_kernel();
 
   const unsigned piece = own_piece(pass);
-  const typename Op::Stager::Columns slice(args.width, pass.geometry.packs, piece);
+  const typename Op::Stager::Slice slice(args.width, pass.geometry.packs, piece);
   const typename Op::Stager stager(slice, pass, args.rows, args.width);
-  const auto row_of = [&](int turn) {
-    const std::int64_t rows_in_turn = gridDim.y * blockDim.y;
-    return (pass.reversed ? turns - 1 - turn : turn) * rows_in_turn +
-           (blockIdx.y * blockDim.y + threadIdx.y);
-  };
-  const auto buffer = [&](int stage, int input) {
-    return shared_memory() + stage * staging.stage_bytes + staging.input_offset[input];
-  };
-  const auto fetch = [&](int turn, int stage) {
-    if (turn < turns) {
-      const std::int64_t row = computed_once(row_of(turn));
-#pragma unroll
-      for (int i = 0; i < Op::kInputs; ++i) {
-        if (Op::input(args, i).data != nullptr)
-          stager.fetch(Op::input(args, i), row, buffer(stage, i));
-      }
+  const std::int64_t row_step = schedule.row_step;
+  std::int64_t row = schedule.first_row + (blockIdx.y * blockDim.y + threadIdx.y);
+  const auto stage_at = [&](int stage) { return shared_memory() + stage * staging.stage_bytes; };
+  const auto fetch = [&](int turn, std::int64_t its_row, int stage) {
+    if (turn < schedule.turns) {
+      its_row = computed_once(its_row);
+      unrolled<Op::kInputs>([&](int i) {
+        if (Op::input(args, i).data == nullptr) return;
+        stager.fetch(Op::input(args, i), its_row, staging.inputs[i], stage_at(stage));
+      });
     }
     close_copy_group();
   };
 
 #pragma unroll 1
-  for (int stage = 0; stage < staging.stages; ++stage) fetch(stage, stage);
+  for (int stage = 0; stage < staging.stages; ++stage) fetch(stage, row + stage * row_step, stage);
   Op op(args, step, slice, stager, inverse_width);
   auto* statistics = static_cast<float4*>(step.statistics);
   Statistic next_total = {};
-  const auto look_ahead = [&](int turn) {
-    const std::int64_t row = row_of(turn);
-    if (turn >= turns || row >= args.rows) return;
-    op.look_ahead(row);
+  const auto look_ahead = [&](std::int64_t next) {
+    if (static_cast<std::uint64_t>(next) >= static_cast<std::uint64_t>(args.rows)) return;
+    op.look_ahead(next);
     if (step.phase == Phase::map && statistics != nullptr)
-      next_total = from_slot<Statistic>(statistics[row]);
+      next_total = from_slot<Statistic>(statistics[next]);
   };
-  look_ahead(0);
+  look_ahead(row);
   TeamFold fold(shared_memory() + staging.fold_offset, pass.geometry.cluster);
 
   int stage = 0;
 #pragma unroll 1
-  for (int turn = 0; turn < turns; ++turn) {
-    const std::int64_t row = row_of(turn);
-    const auto buffer_of = [&](int input) { return buffer(stage, input); };
+  for (int turn = 0; turn < schedule.turns; ++turn, row = computed_once(row + row_step)) {
     await_copy_groups(staging.stages - 1);
     stager.sync();
-    op.load(row, buffer_of);
+    op.load(row, stage_at(stage));
     Statistic total = next_total;
-    look_ahead(turn + 1);
+    look_ahead(row + row_step);
 
     if (step.phase != Phase::map) total = op.fold();
     if (step.phase == Phase::fold) {
@@ -90,10 +89,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       }
     } else {
       if (step.phase == Phase::whole) total = fold(total);
-      op.map(row, total, buffer_of);
+      op.map(row, total, stage_at(stage));
     }
     stager.sync();
-    fetch(turn + staging.stages, stage);
+    fetch(turn + staging.stages, row + schedule.fetch_ahead, stage);
     stage = stage + 1 == staging.stages ? 0 : stage + 1;
   }
   op.finish(piece);
@@ -101,8 +100,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   if (step.order == Order::beside) await_previous_kernel();
 }
 
-// Launches Op<Math, Stager> in the variant that the plan chose from kVariants.
-template <template <class, class> class Op, const auto& kVariants, class Args>
+// Launches Op<Math, Stager> in the variant that the plan chose from one of the two lists.
+template <template <class, class> class Op, const auto& kVariants, const auto& kRaggedVariants,
+          class Args>
 void launch_staged_rows(const Args& args, const StagedStep& step, const Context& context) {
   const plan::RowPass& pass = step.pass;
   const Geometry& geometry = pass.geometry;
@@ -111,23 +111,35 @@ void launch_staged_rows(const Args& args, const StagedStep& step, const Context&
                         .cluster = dim3(geometry.cluster),
                         .shared_bytes = pass.shared_bytes,
                         .overlaps = step.order != Order::first};
-  const auto turns = static_cast<int>(ceil_div(args.rows, geometry.row_blocks * geometry.teams));
+  const std::int64_t rows_in_turn = geometry.row_blocks * geometry.teams;
+  const auto turns = static_cast<int>(ceil_div(args.rows, rows_in_turn));
+  const std::int64_t row_step = pass.reversed ? -rows_in_turn : rows_in_turn;
+  const Schedule schedule = {turns, pass.reversed ? (turns - 1) * rows_in_turn : 0, row_step,
+                             pass.staging.stages * row_step};
   with_norm(args.norm, [&](auto math) {
+    const auto launch_with = [&](auto stager, auto threads) {
+      using Kernel = Op<decltype(math), typename decltype(stager)::type>;
+      launch<staged_rows<Kernel, decltype(threads)::value>>(shape, context, args, step, schedule,
+                                                            inverse_of(args.width));
+    };
+    if (pass.pack == 1) {
+      return with_index<kRaggedVariants.size()>(pass.variant, [&](auto index) {
+        constexpr plan::Variant kVariant = kRaggedVariants[decltype(index)::value];
+        launch_with(std::type_identity<GeneralStager<RunSlice<kVariant.holds>>>{},
+                    std::integral_constant<int, kVariant.max_threads>{});
+      });
+    }
     with_index<kVariants.size()>(pass.variant, [&](auto index) {
       static constexpr int kHolds = kVariants[decltype(index)::value].holds;
-      static constexpr int kMaxThreads = kVariants[decltype(index)::value].max_threads;
-      const auto launch_with = [&](auto stager) {
-        launch<staged_rows<Op<decltype(math), typename decltype(stager)::type>, kMaxThreads>>(
-            shape, context, args, step, turns, inverse_of(args.width));
-      };
+      const std::integral_constant<int, kVariants[decltype(index)::value].max_threads> threads;
       if (!pass.staging.general) {
         with_dtype(args.input.dtype, [&](auto tag) {
-          launch_with(std::type_identity<AlignedStager<decltype(tag)::value, kHolds>>{});
+          launch_with(std::type_identity<AlignedStager<decltype(tag)::value, kHolds>>{}, threads);
         });
       } else if (pass.pack == 4) {
-        launch_with(std::type_identity<GeneralStager<4, kHolds>>{});
+        launch_with(std::type_identity<GeneralStager<PackSlice<4, kHolds / 4>>>{}, threads);
       } else {
-        launch_with(std::type_identity<GeneralStager<8, kHolds>>{});
+        launch_with(std::type_identity<GeneralStager<PackSlice<8, kHolds / 8>>>{}, threads);
       }
     });
   });
@@ -138,25 +150,25 @@ template <class AnySlice>
 __device__ __forceinline__ void load_parameter(const AnySlice& slice, const ConstVector& vector,
                                                float offset, float absent, float* values) {
   constexpr int N = AnySlice::kPack;
-  slice.for_all([&](int i) { values[i] = absent; });
+  unrolled<AnySlice::kElements>([&](int i) { values[i] = absent; });
   if (vector.data == nullptr) return;
   with_dtype(vector.dtype, [&](auto tag) {
     constexpr DType P = decltype(tag)::value;
     const char* own = static_cast<const char*>(vector.data) + slice.first * kSizeOf<P>;
-    if (misalignment(vector.data) == 0 && slice.count % N == 0) {
-      // All loads come before any use, so that they are in flight together.
-      Pack<P, N> packs[AnySlice::kPacks];
-      slice.for_each_pack(
-          [&](int k) { packs[k] = Pack<P, N>::load(own + k * slice.step * kSizeOf<P>); });
-      slice.for_each_pack([&](int k) { packs[k].unpack(values + k * N); });
-    } else {
-      slice.for_all([&](int i) {
-        if (i < slice.count)
-          values[i] = load_element<P>(own + i / N * slice.step * kSizeOf<P>, i % N);
-      });
+    // All loads come before any use, so that they are in flight together.
+    if constexpr (N > 1) {
+      if (misalignment(vector.data) == 0) {
+        Pack<P, N> packs[AnySlice::kPacks] = {};
+        slice.for_each_pack(
+            [&](int k) { packs[k] = Pack<P, N>::load(own + k * slice.step * kSizeOf<P>); });
+        return unrolled<AnySlice::kPacks>([&](int k) { packs[k].unpack(values + k * N); });
+      }
     }
+    std::uint32_t bits[AnySlice::kElements] = {};
+    slice.for_each([&](int i, int columns) { bits[i] = load_bits<P>(own, columns); });
+    unrolled<AnySlice::kElements>([&](int i) { values[i] = Pack<P, 2>{{bits[i]}}[0]; });
   });
-  slice.for_all([&](int i) { values[i] += offset; });
+  unrolled<AnySlice::kElements>([&](int i) { values[i] += offset; });
 }
 
 }  // namespace foldnorm::cuda

@@ -25,10 +25,11 @@ struct StreamedPiece {
 
   // Visits this thread's share of two pieces that start at `a` and `b`: on_pack(index, a's pack,
   // b's pack) in the aligned body and on_element(index, a's, b's) around it. Without `in_step`,
-  // which says that all operands reach alignment at the same element, there is no body.
-  template <DType D, int K, class OnPack, class OnElement>
-  __device__ __forceinline__ void visit(const char* a, const char* b, bool in_step, OnPack on_pack,
-                                        OnElement on_element) const {
+  // which says that all operands reach alignment at the same element, there is no body. loaded()
+  // runs while loads are in flight, before the first use.
+  template <DType D, int K, class Loaded, class OnPack, class OnElement>
+  __device__ __forceinline__ void visit(const char* a, const char* b, bool in_step, Loaded loaded,
+                                        OnPack on_pack, OnElement on_element) const {
     constexpr int N = kPackElements<D>;
     const int threads = static_cast<int>(blockDim.x);
     const int thread = static_cast<int>(threadIdx.x);
@@ -37,21 +38,23 @@ struct StreamedPiece {
     const int body = (length - head) & -N;
     sweep<K>(
         head + thread * N, threads * N, head + body,
-        [&](const char* from, int i) { return Pack<D>::stream(from + i * kSizeOf<D>); }, a, b,
+        [&](const char* from, int i) { return Pack<D>::load(from + i * kSizeOf<D>); }, a, b, loaded,
         on_pack);
 
     const auto skip_body = [&](int edge) { return edge < head ? edge : edge + body; };
     sweep<4>(
         thread, threads, length - body,
         [&](const char* from, int edge) { return load_element<D>(from, skip_body(edge)); }, a, b,
+        loaded,
         [&](int edge, float from_a, float from_b) { on_element(skip_body(edge), from_a, from_b); });
   }
 
  private:
   // For i from `first` by `step` below `end`, with K loads of each input in flight.
-  template <int K, class Load, class Use>
+  template <int K, class Load, class Loaded, class Use>
   static __device__ __forceinline__ void sweep(int first, int step, int end, Load load,
-                                               const char* a, const char* b, Use use) {
+                                               const char* a, const char* b, Loaded loaded,
+                                               Use use) {
 #pragma unroll 1
     for (; first < end; first += K * step) {
       decltype(load(a, 0)) from_a[K] = {};
@@ -62,6 +65,7 @@ struct StreamedPiece {
         from_a[k] = load(a, first + k * step);
         from_b[k] = load(b, first + k * step);
       }
+      loaded();
 #pragma unroll
       for (int k = 0; k < K; ++k) {
         if (first + k * step < end) use(first + k * step, from_a[k], from_b[k]);

@@ -28,9 +28,11 @@ __global__ void __launch_bounds__(plan::kMaxStreamedThreads)
     const char* x = address(args.x, own.row, own.first, kSizeOf<D>);
     const char* y = address(args.y, own.row, own.first, kSizeOf<D>);
     own.visit<D, K>(
-        x, y, misalignment(x) == misalignment(y),
+        x, y, misalignment(x) == misalignment(y), [] {},
         [&](int /*i*/, const Pack<D>& xs, const Pack<D>& ys) {
-          xs.for_each(0, [&](int j, float value) { Tanimoto::add(sums, value, ys[j]); });
+          Statistic of_pack = {};
+          xs.for_each(0, [&](int j, float value) { Tanimoto::add(of_pack, value, ys[j]); });
+          sums = merge(sums, of_pack);
         },
         [&](int /*i*/, float x_value, float y_value) { Tanimoto::add(sums, x_value, y_value); });
   }
@@ -68,9 +70,10 @@ __global__ void __launch_bounds__(plan::kMaxStreamedThreads)
                 [&](int j, float value) { grad[j] = Tanimoto::gradient(value, other[j], slopes); });
     Pack<D>::round(grad).store(to);
   };
-  const Tanimoto::Slopes slopes = Tanimoto::slopes(args, own.row);
+  Tanimoto::Slopes slopes;
   own.visit<D, K>(
       x, y, follows_x(y) && follows_x(grad_x) && follows_x(grad_y),
+      [&] { slopes = Tanimoto::slopes(args, own.row); },
       [&](int i, const Pack<D>& xs, const Pack<D>& ys) {
         if (grad_x != nullptr) store_pack(grad_x + i * kSizeOf<D>, xs, ys, slopes);
         if (grad_y != nullptr) store_pack(grad_y + i * kSizeOf<D>, ys, xs, slopes);

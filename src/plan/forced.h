@@ -10,8 +10,9 @@ namespace foldnorm::plan {
 
 struct Forced {
   std::optional<int> staged;      // 0: the direct skeleton, where it applies; 1: the staged one
+  std::optional<int> preloads;    // direct: 1 loads the parameters before the fold
   std::optional<int> general;     // 1: the staging that takes any dtypes and alignment
-  std::optional<int> packs;       // for each thread and row
+  std::optional<int> packs;       // for each thread and row; elements, if the width is ragged
   std::optional<int> threads;     // for each row, within one block
   std::optional<int> teams;       // rows side by side in a block
   std::optional<int> pieces;      // Tanimoto: blocks for each row

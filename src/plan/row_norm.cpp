@@ -38,7 +38,7 @@ Cut first_cut(const RowTraffic& traffic, int elements, int most_threads, const C
   const std::int64_t pieces = ceil_div(traffic.row_packs(), packs * most_threads);
   if (pieces <= card.max_cluster)
     return cut_into(traffic.row_packs(), static_cast<int>(pieces), packs);
-  return {16 / traffic.pack(), 128, true};
+  return {traffic.ragged() ? 22 : 16 / traffic.pack(), 128, true};
 }
 
 void size_split_workspace(std::int64_t rows, RowNormPlan& plan) {
@@ -62,8 +62,8 @@ void plan_gradient_sum(const RowTraffic& traffic, const Geometry& geometry, cons
 }
 
 int column_lanes(const RowTraffic& traffic, const Card& card, const Forced& forced) {
-  const auto spread = std::bit_floor(
-      static_cast<std::uint64_t>(traffic.row_packs() / (card.multiprocessors / 2 + 1)));
+  const auto spread = std::bit_floor(static_cast<std::uint64_t>(
+      traffic.width / (traffic.ragged() ? 14 : traffic.pack()) / (card.multiprocessors / 2 + 1)));
   const int lanes =
       forced.lanes.value_or(static_cast<int>(std::clamp<std::uint64_t>(spread, 2, kWarp)));
   require(std::has_single_bit(static_cast<unsigned>(lanes)), "lanes are a power of two");
@@ -81,15 +81,22 @@ RowNormPlan make_plan(const RowNormForward& args, const Card& card, const Forced
                        args.weight.dtype == args.bias.dtype) &&
                       forced.staged != 1 && forced.general != 1;
   Cut cut = args.width <= kInvariantWidth
-                ? cut_into(traffic.row_packs(), 1, 4)
-                : first_cut(traffic, 4 * traffic.pack(), direct ? 512 : 384, card);
+                ? cut_into(traffic.row_packs(), 1, traffic.ragged() ? 22 : 4)
+                : first_cut(traffic, traffic.ragged() ? 22 : 4 * traffic.pack(), direct ? 512 : 384,
+                            card);
   cut = with_forced(cut, traffic.row_packs(), forced);
   const int teams = teams_in_block(cut.threads, 128, args.rows);
   RowNormPlan plan = {.overlaps_launches = card.overlaps_launches};
   if (direct && !cut.split) {
-    plan.rows = direct_pass(traffic, kDirectForward, cut, forced.teams.value_or(teams), card);
+    plan.rows = direct_pass(
+        traffic, kDirectForward, cut, forced.teams.value_or(teams),
+        forced.preloads.value_or(cut.packs < 2 || (cut.packs == 2 && cut.threads > 256) ||
+                                 (args.rows * args.width < (1 << 20) && cut.threads <= 256)) != 0,
+        card);
   } else {
-    plan.rows = staged_pass(traffic, kStagedForward, cut, {teams, 3, 1, cut.split}, card, forced);
+    plan.rows = staged_pass(
+        traffic, traffic.ragged() ? std::span<const Variant>(kRaggedForward) : kStagedForward, cut,
+        {teams, 3, 1, cut.split}, card, forced);
   }
   size_split_workspace(args.rows, plan);
   return plan;
@@ -109,14 +116,16 @@ RowNormPlan make_plan(const RowNormBackward& args, const Card& card, const Force
   if (for_input) {
     RowTraffic traffic = all;
     if (by_columns) traffic.gradients = 0;
-    const Cut cut = with_forced(first_cut(traffic, 16, 512, card), traffic.row_packs(), forced);
+    const Cut cut = with_forced(
+        first_cut(traffic, traffic.ragged() ? 22 : 16, traffic.ragged() ? 384 : 512, card),
+        traffic.row_packs(), forced);
     const bool direct = traffic.uniform() && suits_direct(args.weight, args.input.dtype) &&
                         args.grad_residual.data == nullptr && traffic.gradients == 0 &&
                         !cut.split && forced.staged != 1 && forced.general != 1;
     if (direct) {
       plan.rows =
           direct_pass(traffic, kDirectBackward, cut,
-                      forced.teams.value_or(teams_in_block(cut.threads, 256, 1 << 20)), card);
+                      forced.teams.value_or(teams_in_block(cut.threads, 256, 1 << 20)), true, card);
       if (by_columns) {
         const Geometry& geometry = plan.rows->geometry;
         const int lanes = column_lanes(all, card, forced);
@@ -127,9 +136,9 @@ RowNormPlan make_plan(const RowNormBackward& args, const Card& card, const Force
         return plan;
       }
     } else {
-      plan.rows =
-          staged_pass(traffic, kStagedBackward, cut,
-                      {teams_in_block(cut.threads, 256, args.rows), 3, 1, true}, card, forced);
+      plan.rows = staged_pass(
+          traffic, traffic.ragged() ? std::span<const Variant>(kRaggedBackward) : kStagedBackward,
+          cut, {teams_in_block(cut.threads, 256, args.rows), 3, 1, true}, card, forced);
       plan_gradient_sum(traffic, plan.rows->geometry, card, plan);
     }
     size_split_workspace(args.rows, plan);
@@ -137,13 +146,13 @@ RowNormPlan make_plan(const RowNormBackward& args, const Card& card, const Force
   if (by_columns) {
     const RowTraffic traffic = {
         args.rows, args.width, {args.input, args.grad_output}, {}, all.gradients};
-    const Cut cut = {1, column_lanes(all, card, forced), true};
+    const Cut cut = {traffic.ragged() ? 14 : 1, column_lanes(all, card, forced), true};
     Forced own;
     own.general = forced.general;
     if (small && args.rows <= 4096) own.row_blocks = 1;
-    plan.columns =
-        staged_pass(traffic, kStagedBackward, cut,
-                    {teams_in_block(cut.threads, 256, args.rows), 4, 1, false}, card, own);
+    plan.columns = staged_pass(
+        traffic, traffic.ragged() ? std::span<const Variant>(kRaggedBackward) : kStagedBackward,
+        cut, {teams_in_block(cut.threads, 256, args.rows), 4, 1, false}, card, own);
     plan_gradient_sum(traffic, plan.columns->geometry, card, plan);
   }
   return plan;
@@ -151,8 +160,9 @@ RowNormPlan make_plan(const RowNormBackward& args, const Card& card, const Force
 
 std::string describe(const RowNormPlan& plan) {
   const auto words = [](const RowPass& pass) {
-    if (!pass.staged) return "direct " + describe(pass.geometry);
-    const char* kind = pass.staging.flat      ? "staged-flat "
+    if (!pass.staged)
+      return "direct " + describe(pass.geometry) + (pass.preloads ? " preloads=1" : " preloads=0");
+    const char* kind = pass.pack == 1         ? "staged-ragged "
                        : pass.staging.general ? "staged-general "
                                               : "staged ";
     return kind + describe(pass.geometry) + " stages=" + std::to_string(pass.staging.stages) +

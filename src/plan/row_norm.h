@@ -14,41 +14,55 @@ namespace foldnorm::plan {
 struct Variant {
   int holds;
   int max_threads;
+  int blocks = 1;        // of that size on a multiprocessor
+  bool preloads = true;  // the parameters, before the fold
 };
 
-// Direct kernels load a row straight into registers. `holds` counts packs.
-inline constexpr std::array kDirectForward = {Variant{1, 1024}, Variant{2, 1024}, Variant{3, 1024},
-                                              Variant{4, 1024}};
-inline constexpr std::array kDirectBackward = {Variant{1, 512}, Variant{2, 512}, Variant{4, 512}};
+// Direct kernels load a row straight into registers. `holds` counts packs. Loading parameters early
+// shortens a small problem, and loading them late leaves registers for more rows of a large one.
+inline constexpr std::array kDirectForward = {
+    Variant{1, 512},           Variant{2, 512},           Variant{4, 256},
+    Variant{2, 256, 5, false}, Variant{3, 512, 2, false}, Variant{4, 1024, 1, false}};
+inline constexpr std::array kDirectBackward = {Variant{1, 512}, Variant{2, 512}, Variant{4, 256}};
 // Staged kernels keep their columns' parameters or gradients in registers while many rows pass
 // through shared memory. `holds` counts elements, and one full block fills the register file.
 inline constexpr std::array kStagedForward = {Variant{16, 512}, Variant{32, 384}};
 inline constexpr std::array kStagedBackward = {Variant{16, 512}, Variant{24, 384}};
+// For widths that are not whole packs. Runs of these lengths put the lanes of a warp an odd number
+// of words apart, each in a bank of its own.
+inline constexpr std::array kRaggedForward = {Variant{18, 512}, Variant{22, 512}, Variant{26, 384},
+                                              Variant{30, 384}};
+inline constexpr std::array kRaggedBackward = {Variant{14, 512}, Variant{18, 384},
+                                               Variant{22, 384}};
 
 inline constexpr int kStagedInputs = 3;
+
+// An operand's place in shared memory.
+struct Buffer {
+  int offset = 0;
+  int pitch = 0;  // from one stretch to the next; in aligned staging, between a thread's packs
+};
 
 // The staged skeleton's use of shared memory.
 struct Staging {
   bool general = false;  // operands have any dtype and alignment
-  bool flat = false;     // the short rows of a warp are adjacent, and move as one stretch
+  // In general staging, the lanes that move one stretch together, and the rows in it. More than one
+  // row is *flat*: a warp's short rows are adjacent.
+  int movers = kWarp;
+  int mover_bits = 0;
+  int stretch_rows = 1;
+  bool reads_past_rows = false;  // to the end of a pack, which is safe before the last row
   int stages = 1;
   int stage_bytes = 0;
-  std::array<int, kStagedInputs> input_offset = {};  // within a stage
-  int output_offset = 0;
-  int output_pitch = 0;
+  std::array<Buffer, kStagedInputs> inputs = {};  // within a stage, in the kernel's order
+  Buffer output;
   int fold_offset = 0;
 };
 
-// Shared memory for one stretch of a row in general staging, which may start anywhere in a pack.
-constexpr int stretch_bytes(int elements, DType dtype) {
-  return round_up(elements * size_of(dtype), kPackBytes) + kPackBytes;
-}
-
 // Whether general staging stores these rows from registers. A thread's pack must be one aligned
 // access: two would each write half of every sector.
-FOLDNORM_INLINE bool writes_straight(const Rows& rows, int pack, std::int64_t width, bool flat) {
-  return !flat && starts_aligned(rows) && width % pack == 0 &&
-         pack * size_of(rows.dtype) <= kPackBytes;
+FOLDNORM_INLINE bool writes_straight(const Rows& rows, int pack) {
+  return pack > 1 && starts_aligned(rows) && pack * size_of(rows.dtype) <= kPackBytes;
 }
 
 // Floats from one row block's parameter gradients to the next's: whole packs.
@@ -57,9 +71,10 @@ constexpr std::int64_t partial_pitch(std::int64_t width) { return round_up(width
 struct RowPass {
   bool staged = false;
   int variant = 0;  // an index into the kernel's list above
-  int pack = 0;     // elements
+  int pack = 0;     // elements; 1 if the width is not whole packs
   Geometry geometry;
   Staging staging;
+  bool preloads = true;
   bool reversed = false;
   int shared_bytes = 0;
 };

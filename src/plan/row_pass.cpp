@@ -1,6 +1,7 @@
 #include "plan/row_pass.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace foldnorm::plan {
 namespace {
@@ -18,9 +19,11 @@ bool all_operands(const RowTraffic& traffic, Predicate holds) {
 }
 
 RowPass start_pass(const RowTraffic& traffic, std::span<const Variant> variants, int holds, Cut cut,
-                   int teams, const Card& card) {
-  const auto variant = std::ranges::find_if(variants, [&](Variant v) { return v.holds >= holds; });
-  require(variant != variants.end(), "no kernel holds that many packs");
+                   int teams, bool preloads, const Card& card) {
+  const auto variant = std::ranges::find_if(variants, [&](Variant v) {
+    return v.holds >= holds && v.preloads == preloads && v.max_threads >= cut.threads * teams;
+  });
+  require(variant != variants.end(), "no kernel holds that many packs in that many threads");
   const auto pieces = static_cast<int>(ceil_div(traffic.row_packs(), cut.packs * cut.threads));
   const Geometry geometry = {
       .packs = cut.packs,
@@ -35,38 +38,54 @@ RowPass start_pass(const RowTraffic& traffic, std::span<const Variant> variants,
           .geometry = geometry};
 }
 
+void choose_stretches(const RowTraffic& traffic, const Geometry& geometry, Staging& staging) {
+  const int lanes = std::min(geometry.threads, kWarp);
+  const bool flat = geometry.pieces == 1 && traffic.dense();
+  staging.movers = flat ? kWarp : lanes;
+  staging.mover_bits = std::countr_zero(static_cast<unsigned>(staging.movers));
+  staging.stretch_rows = staging.movers / lanes;
+  staging.reads_past_rows =
+      staging.movers == kWarp && all_operands(traffic, [](const ConstRows& rows) {
+        return rows.stride >= kPackBytes / 2 &&
+               (rows.group_rows == 0 || rows.group_stride >= kPackBytes / 2);
+      });
+}
+
 // Lays out one stage and returns the bytes of the buffer that outputs leave through.
-int lay_out_stage(const RowTraffic& traffic, RowPass& pass) {
+int lay_out_stage(const RowTraffic& traffic, int holds, RowPass& pass) {
   const Geometry& geometry = pass.geometry;
   Staging& staging = pass.staging;
-  const int movers = staging.flat ? kWarp : std::min(geometry.threads, kWarp);
-  const int stretches = geometry.block_threads() / movers;
-  const int capacity = movers * geometry.packs * pass.pack;
+  const int stretches = geometry.block_threads() / staging.movers;
+  // A stretch may start anywhere in a pack, and the last thread reads all that its kernel holds.
+  const int elements =
+      staging.movers * geometry.packs * pass.pack + (traffic.ragged() ? holds - geometry.packs : 0);
+  const auto pitch_of = [&](DType dtype) {
+    return round_up(elements * size_of(dtype), kPackBytes) + kPackBytes;
+  };
   for (int i = 0; i < kStagedInputs; ++i) {
-    staging.input_offset[i] = staging.stage_bytes;
     if (traffic.inputs[i].data == nullptr) continue;
-    staging.stage_bytes += staging.general
-                               ? stretches * stretch_bytes(capacity, traffic.inputs[i].dtype)
-                               : geometry.block_threads() * geometry.packs * kPackBytes;
+    const int pitch =
+        staging.general ? pitch_of(traffic.inputs[i].dtype) : geometry.block_threads() * kPackBytes;
+    staging.inputs[i] = {staging.stage_bytes, pitch};
+    staging.stage_bytes += pitch * (staging.general ? stretches : geometry.packs);
   }
   for (const Rows& output : traffic.outputs) {
-    if (!staging.general || output.data == nullptr) continue;
-    if (writes_straight(output, pass.pack, traffic.width, staging.flat)) continue;
-    staging.output_pitch = std::max(staging.output_pitch, stretch_bytes(capacity, output.dtype));
+    if (!staging.general || output.data == nullptr || writes_straight(output, pass.pack)) continue;
+    staging.output.pitch = std::max(staging.output.pitch, pitch_of(output.dtype));
   }
-  return stretches * staging.output_pitch;
+  return stretches * staging.output.pitch;
 }
 
 void set_stages(const RowTraffic& traffic, int stages, int output_bytes, RowPass& pass) {
   const Geometry& geometry = pass.geometry;
   Staging& staging = pass.staging;
   staging.stages = stages;
-  staging.output_offset = stages * staging.stage_bytes;
+  staging.output.offset = stages * staging.stage_bytes;
   // At the end the same memory takes a float for each column of each layer of teams.
-  const int summing_threads = geometry.block_threads() / std::max(1, kWarp / geometry.threads);
-  const int summing_bytes =
-      traffic.gradients > 0 ? summing_threads * geometry.packs * pass.pack * 4 : 0;
-  staging.fold_offset = std::max(staging.output_offset + output_bytes, summing_bytes);
+  const int layers = geometry.teams / std::max(1, kWarp / geometry.threads);
+  const int layer_bytes = round_up(geometry.threads * geometry.packs * pass.pack * 4, kPackBytes);
+  const int summing_bytes = traffic.gradients > 0 ? layers * layer_bytes : 0;
+  staging.fold_offset = std::max(staging.output.offset + output_bytes, summing_bytes);
   pass.shared_bytes = staging.fold_offset + geometry.fold_bytes();
 }
 
@@ -78,9 +97,9 @@ int blocks_by_shared_memory(const RowPass& pass, const Card& card) {
 }  // namespace
 
 bool RowTraffic::uniform() const {
-  return width % pack() == 0 && all_operands(*this, [&](const auto& operand) {
-           return operand.dtype == inputs[0].dtype && starts_aligned(operand);
-         });
+  return !ragged() && all_operands(*this, [&](const auto& operand) {
+    return operand.dtype == inputs[0].dtype && starts_aligned(operand);
+  });
 }
 
 bool RowTraffic::dense() const {
@@ -96,9 +115,10 @@ int RowTraffic::input_bytes() const {
 }
 
 RowPass direct_pass(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
-                    int teams, const Card& card) {
-  RowPass pass = start_pass(traffic, variants, cut.packs, cut, teams, card);
+                    int teams, bool preloads, const Card& card) {
+  RowPass pass = start_pass(traffic, variants, cut.packs, cut, teams, preloads, card);
   require(!pass.geometry.split(), "the direct skeleton holds whole rows");
+  pass.preloads = preloads;
   pass.shared_bytes = pass.geometry.fold_bytes();
   return pass;
 }
@@ -106,14 +126,13 @@ RowPass direct_pass(const RowTraffic& traffic, std::span<const Variant> variants
 RowPass staged_pass(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
                     StagedChoices choices, const Card& card, const Forced& forced) {
   RowPass pass = start_pass(traffic, variants, cut.packs * traffic.pack(), cut,
-                            forced.teams.value_or(choices.teams), card);
+                            forced.teams.value_or(choices.teams), true, card);
   Geometry& geometry = pass.geometry;
   pass.staged = true;
   pass.reversed = forced.reversed.value_or(choices.reversed ? 1 : 0) != 0;
   pass.staging.general = !traffic.uniform() || forced.general == 1;
-  pass.staging.flat = pass.staging.general && geometry.threads < kWarp && geometry.pieces == 1 &&
-                      traffic.width % pass.pack != 0 && traffic.dense();
-  const int output_bytes = lay_out_stage(traffic, pass);
+  choose_stretches(traffic, geometry, pass.staging);
+  const int output_bytes = lay_out_stage(traffic, variants[pass.variant].holds, pass);
 
   // Two stages come before resident blocks, and resident blocks before further stages.
   const int blocks_by_registers = variants[pass.variant].max_threads / geometry.block_threads();

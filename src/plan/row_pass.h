@@ -15,7 +15,8 @@ struct RowTraffic {
   std::array<Rows, 2> outputs = {};
   int gradients = 0;  // parameters whose gradient it sums
 
-  [[nodiscard]] int pack() const { return pack_elements(inputs[0].dtype); }
+  [[nodiscard]] bool ragged() const { return width % pack_elements(inputs[0].dtype) != 0; }
+  [[nodiscard]] int pack() const { return ragged() ? 1 : pack_elements(inputs[0].dtype); }
   [[nodiscard]] std::int64_t row_packs() const { return ceil_div(width, pack()); }
   [[nodiscard]] bool uniform() const;     // whole aligned packs of one dtype
   [[nodiscard]] bool dense() const;       // no gaps between rows
@@ -37,7 +38,7 @@ struct StagedChoices {
 };
 
 RowPass direct_pass(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
-                    int teams, const Card& card);
+                    int teams, bool preloads, const Card& card);
 
 RowPass staged_pass(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
                     StagedChoices choices, const Card& card, const Forced& forced);

@@ -1,5 +1,7 @@
 """Forces every compiled kernel and every way to run it. These are the tests for compute-sanitizer."""
 
+import itertools
+
 import pytest
 import torch
 from oracle import (
@@ -42,23 +44,24 @@ TEAMS = {
 SPLIT_TEAMS = {"split": (64, 5, 1), "split_lanes": (4, 40, 1)}
 
 
-def forced_cut(team, packs, dtype):
+def forced_cut(team, packs, pack):
     """The words that force a cut, and a width that leaves its last threads partly empty."""
     threads, pieces, split = (TEAMS | SPLIT_TEAMS)[team]
     if pieces > 1 and not split:
         needs_clusters()
-    width = (threads * pieces * packs - threads // 3) * pack_of(dtype)
+    width = (threads * pieces * packs - threads // 3) * pack
     return f"packs={packs} threads={threads} split={split}", width, f"pieces={pieces}"
 
 
 @pytest.mark.parametrize("team", TEAMS)
 def test_direct(norm, team, dtype):
     for packs in (1, 2, 3, 4):
-        cut, width, pieces = forced_cut(team, packs, dtype)
-        for parameters in {dtype, torch.float32}:
+        cut, width, pieces = forced_cut(team, packs, pack_of(dtype))
+        for parameters, preloads in itertools.product({dtype, torch.float32}, (0, 1)):
             x = torch.randn(21, width, dtype=dtype, device="cuda")
             with foldnorm.plans.watch(
-                f"{cut} staged=0", f"{cut} staged=0 columns=1 lanes={2 ** (packs + 1)}"
+                f"{cut} staged=0 preloads={preloads}",
+                f"{cut} staged=0 columns=1 lanes={2 ** (packs + 1)}",
             ) as plans:
                 check_norm(
                     norm,
@@ -72,12 +75,19 @@ def test_direct(norm, team, dtype):
 
 
 @pytest.mark.parametrize("team", TEAMS | SPLIT_TEAMS)
-@pytest.mark.parametrize("staging", ["staged", "staged-general", "ragged"])
+@pytest.mark.parametrize("staging", ["staged", "staged-general", "staged-ragged"])
 def test_staged(norm, team, staging, dtype):
-    for stages, (forward, backward) in enumerate([(8, 8), (16, 16), (24, 24), (32, 24)], 1):
+    ragged = staging == "staged-ragged"
+    pack = 1 if ragged else pack_of(dtype)
+    held = (
+        [(17, 9), (22, 14), (26, 18), (30, 22)]
+        if ragged
+        else [(8, 8), (16, 16), (24, 24), (32, 24)]
+    )
+    for stages, (forward, backward) in enumerate(held, 1):
         for direction, elements in enumerate([forward, backward]):
-            cut, width, pieces = forced_cut(team, elements // pack_of(dtype), dtype)
-            width -= 3 * (staging == "ragged")
+            cut, width, pieces = forced_cut(team, elements // pack, pack)
+            width -= ragged and width % 2 == 0
             forced = ["", ""]
             forced[direction] = (
                 f"{cut} staged=1 general={int(staging != 'staged')} stages={stages} columns=0 "
@@ -93,8 +103,7 @@ def test_staged(norm, team, staging, dtype):
                     *make_parameters(norm, width, dtype, "cuda"),
                     residual=x.flip(0) if stages < 3 else None,
                 )
-            assert plans[direction].startswith(staging if staging != "ragged" else "staged-")
-            assert_followed(plans[direction], pieces, *cut.split())
+            assert_followed(plans[direction], staging, pieces, *cut.split())
 
 
 @pytest.mark.parametrize("width", [13, 100, 1003])
@@ -142,7 +151,7 @@ def test_tanimoto(team, dtype):
     threads, pieces, split = (TEAMS | SPLIT_TEAMS)[team]
     if pieces > 1 and not split:
         needs_clusters()
-    x, y = related_pair((7, pieces * 2048 - 5), dtype, "cuda")
+    x, y = related_pair((7, pieces * max(threads, 8) * 64 - 5), dtype, "cuda")
     for packs in (1, 2, 4):
         words = [f"packs={packs}", f"threads={threads}", f"pieces={pieces}"]
         with foldnorm.plans.watch(
@@ -162,5 +171,5 @@ def test_a_frozen_parameter_costs_nothing(norm):
 
 @pytest.mark.parametrize("forced", ["threads=48", "packs=8", "speed=11", "packs"])
 def test_an_impossible_plan_is_refused(forced):
-    with foldnorm.plans.watch(forced), pytest.raises(ValueError, match="plan"):
+    with foldnorm.plans.watch(forced), pytest.raises(RuntimeError, match="plan"):
         foldnorm.layer_norm(torch.ones(2, 64, dtype=torch.float16, device="cuda"), 64)

@@ -1,0 +1,46 @@
+// Copies from global to shared memory that use no registers. Below sm_80 they are plain copies.
+#pragma once
+
+#include "cuda/cluster.cuh"
+#include "cuda/pack.cuh"
+
+namespace foldnorm::cuda {
+
+// Starts copying one aligned pack.
+__device__ __forceinline__ void copy_async(char* to, const char* from) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+#else
+  Pack<DType::float32>::load(from).store(to);
+#endif
+}
+
+// Reads only the first `bytes` of the pack. It takes several times the instructions.
+__device__ __forceinline__ void copy_async(char* to, const char* from, int bytes) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(bytes)
+               : "memory");
+#else
+  for (int i = 0; i < bytes; ++i) to[i] = from[i];
+#endif
+}
+
+__device__ __forceinline__ void close_copy_group() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of this thread's groups of copies but the newest `pending`, at most 3.
+__device__ __forceinline__ void await_copy_groups(int pending) {
+#if __CUDA_ARCH__ >= 800
+  if (pending == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
+  if (pending == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
+  if (pending == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
+  asm volatile("cp.async.wait_group 3;" ::: "memory");
+#endif
+}
+
+}  // namespace foldnorm::cuda
