@@ -23,7 +23,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-
                     "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${FOLDNORM_STRICT}>>:-Werror>")
 
 add_library(foldnorm_plan OBJECT src/plan/cpu.cpp src/plan/forced.cpp src/plan/geometry.cpp
-            src/plan/row_norm.cpp src/plan/row_pass.cpp src/plan/tanimoto.cpp)
+            src/plan/cuts.cpp src/plan/row_norm_backward.cpp src/plan/row_norm_forward.cpp
+            src/plan/row_pass.cpp src/plan/tanimoto.cpp)
 target_include_directories(foldnorm_plan PUBLIC include)
 
 add_library(foldnorm SHARED src/api/checks.cpp src/api/entry_points.cpp src/cpu/choose.cpp)
@@ -54,7 +55,8 @@ if(FOLDNORM_CUDA_VERSION)
   target_sources(foldnorm PRIVATE
     src/cuda/row_norm_staged_backward.cu src/cuda/row_norm_staged_forward.cu
     src/cuda/row_norm_direct_backward.cu src/cuda/row_norm_direct_forward.cu
-    src/cuda/row_norm.cu src/cuda/tanimoto.cu src/cuda/floor.cu src/cuda/device.cu)
+    src/cuda/row_norm_shifted_forward.cu src/cuda/row_norm.cu
+    src/cuda/tanimoto.cu src/cuda/floor.cu src/cuda/device.cu)
 else()
   target_sources(foldnorm PRIVATE src/cuda/absent.cpp)
 endif()

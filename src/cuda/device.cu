@@ -77,8 +77,7 @@ plan::Card read_card(int device) {
         "loading the kernels (if they were built for another card, reinstall foldnorm here)");
 
   plan::Card card = {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
-                     .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-                     .l2_bytes = attribute(cudaDevAttrL2CacheSize)};
+                     .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
   card.resident_clusters[1] = card.multiprocessors;
   // The code decides, not the card: PTX for an older one has none of these instructions.
   if (compiled.ptxVersion >= 90) {

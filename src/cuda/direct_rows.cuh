@@ -1,5 +1,5 @@
-// The direct skeleton: a team loads one aligned row into registers, folds it, maps it and ends.
-// The hardware hands out the blocks, which keeps memory busier than any fixed schedule.
+// The direct skeleton: a team loads one row into registers, folds it, maps it and ends. The
+// hardware hands out the blocks, which keeps memory busier than any fixed schedule.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -11,91 +11,119 @@ namespace foldnorm::cuda {
 template <DType D, int K>
 class DirectRow : public PackSlice<kPackElements<D>, K, int> {
  public:
-  static constexpr int N = kPackElements<D>;
-
   // A team past the last row repeats that row and writes nothing, so it can join every barrier.
   __device__ __forceinline__ DirectRow(std::int64_t rows, std::int64_t width, int packs,
                                        unsigned row_block)
-      : PackSlice<N, K, int>(static_cast<int>(width), packs, blockIdx.y) {
+      : PackSlice<kPackElements<D>, K, int>(static_cast<int>(width), packs, blockIdx.y) {
     const std::int64_t own = std::int64_t{row_block} * blockDim.y + threadIdx.y;
     is_real = own < rows;
     index = computed_once(is_real ? own : rows - 1);
   }
 
+  template <class AnyRows>
+  __device__ __forceinline__ auto start(const AnyRows& rows) const {
+    return computed_once(address(rows, index, this->first, kSizeOf<D>));
+  }
+
+  // Zeros for a pack outside the row.
+  __device__ __forceinline__ Pack<D> load(const char* from_start, int k) const {
+    return this->has_pack(k) ? Pack<D>::stream(from_start + bytes_to<D>(k)) : Pack<D>{};
+  }
+
   __device__ __forceinline__ void load(const ConstRows& from, Pack<D> (&packs)[K]) const {
-    const char* start = computed_once(address(from, index, this->first, kSizeOf<D>));
-    unrolled<K>([&](int k) {
-      packs[k] = {};
-      if (this->has_pack(k)) packs[k] = Pack<D>::stream(start + bytes_to<D>(k));
-    });
+    const char* from_start = start(from);
+    unrolled<K>([&](int k) { packs[k] = load(from_start, k); });
   }
 
   // Writes pack_of(k) for each pack.
   template <class PackOf>
   __device__ __forceinline__ void store(const Rows& to, PackOf pack_of) const {
-    char* start = computed_once(address(to, index, this->first, kSizeOf<D>));
+    char* to_start = start(to);
     unrolled<K>([&](int k) {
       const Pack<D> pack = pack_of(k);
-      if (is_real && this->has_pack(k)) pack.store_global(start + bytes_to<D>(k));
+      if (is_real && this->has_pack(k)) pack.store_global(to_start + bytes_to<D>(k));
     });
   }
 
+  // Where pack k starts, or 0 for one outside the row: a load that always happens needs fewer
+  // registers than one that may not.
+  __device__ __forceinline__ unsigned column_of(int k) const {
+    return this->has_pack(k) ? this->first + k * this->step : 0;
+  }
+
   template <DType P>
-  __device__ __forceinline__ unsigned bytes_to(int k) const {
-    return k * this->step * kSizeOf<P>;
+  __device__ __forceinline__ const char* parameter(const ConstVector& vector, int k) const {
+    return static_cast<const char*>(vector.data) + std::size_t{column_of(k)} * kSizeOf<P>;
+  }
+
+  // Has the first block bring a parameter into L2 while all rows load. If every block asked, they
+  // would all queue at the same few lines.
+  template <DType P>
+  __device__ __forceinline__ void warm_cache(const ConstVector& vector) const {
+    if (blockIdx.x != 0 || vector.data == nullptr) [[likely]]
+      return;
+    this->for_each_pack(
+        [&](int k) { asm volatile("prefetch.global.L2 [%0];" ::"l"(parameter<P>(vector, k))); });
   }
 
   std::int64_t index;
   bool is_real;
+
+ private:
+  template <DType P>
+  __device__ __forceinline__ unsigned bytes_to(int k) const {
+    return k * this->step * kSizeOf<P>;
+  }
 };
 
-// A thread's share of a weight or bias, or `absent` in every column if there is none. With kHeld it
-// is loaded at once, so that its latency hides behind the row's. A prefetch is no substitute: it
-// goes to L2 every time, and all blocks then queue at the same few lines.
+// A thread's share of a weight or bias. With kHeld it is loaded at once, so that its latency hides
+// behind the row's.
 template <DType P, DType D, int K, bool kHeld>
 class DirectParameter {
  public:
   using Values = Pack<P, kPackElements<D>>;
 
-  __device__ __forceinline__ DirectParameter(const DirectRow<D, K>& row, const ConstVector& vector,
-                                             float absent)
-      : row_(row), vector_(vector), absent_(absent) {
-    if constexpr (kHeld) unrolled<K>([&](int k) { held_[k] = load(k); });
+  __device__ __forceinline__ DirectParameter(const DirectRow<D, K>& row, const ConstVector& vector)
+      : row_(row), vector_(vector) {
+    if constexpr (kHeld) {
+      unrolled<K>([&](int k) { held_[k] = vector.data != nullptr ? load(k) : Values{}; });
+    } else {
+      row.template warm_cache<P>(vector);
+    }
   }
 
+  // Of a parameter that is there.
   __device__ __forceinline__ Values operator[](int k) const {
     return kHeld ? held_[kHeld ? k : 0] : load(k);
   }
 
+  __device__ __forceinline__ Values or_else(int k, float absent) const {
+    return vector_.data != nullptr ? (*this)[k] : Values::filled(absent);
+  }
+
  private:
-  __device__ __forceinline__ bool has(int k) const {
-    return vector_.data != nullptr && row_.has_pack(k);
-  }
-
-  __device__ __forceinline__ const char* address_of(int k) const {
-    return static_cast<const char*>(vector_.data) +
-           (row_.first * kSizeOf<P> + row_.template bytes_to<P>(k));
-  }
-
   __device__ __forceinline__ Values load(int k) const {
-    return has(k) ? Values::load(address_of(k)) : Values::filled(absent_);
+    return Values::load(row_.template parameter<P>(vector_, k));
   }
 
   const DirectRow<D, K>& row_;
   const ConstVector& vector_;
-  float absent_;
   Values held_[kHeld ? K : 1];
 };
 
-// Calls body(input tag, parameter tag). Parameters have the input's dtype or are float32.
-template <class Body>
-void with_direct_dtypes(DType input, bool float_parameters, Body&& body) {
-  with_dtype(input, [&](auto tag) {
-    if (float_parameters) {
-      body(tag, DTypeTag<DType::float32>{});
-    } else {
-      body(tag, tag);
-    }
+// Calls body(maths, input's dtype tag, parameters' dtype tag, index of the variant).
+template <int kVariants, class Args, class Body>
+void with_direct_kernel(const Args& args, const plan::RowPass& pass, Body&& body) {
+  with_norm(args.norm, [&](auto math) {
+    with_dtype(args.input.dtype, [&](auto data) {
+      with_index<kVariants>(pass.variant, [&](auto index) {
+        if (plan::direct_parameters(args) == DType::float32) {
+          body(math, data, DTypeTag<DType::float32>{}, index);
+        } else {
+          body(math, data, data, index);
+        }
+      });
+    });
   });
 }
 

@@ -142,10 +142,6 @@ __device__ __forceinline__ void store_element(void* to, std::int64_t i, float va
   Pack<D, 2>::round(pair).store_element(static_cast<char*>(to) + i * kSizeOf<D>, 0);
 }
 
-__device__ __forceinline__ void store_element(const Vector& to, std::int64_t i, float value) {
-  with_dtype(to.dtype, [&](auto tag) { store_element<decltype(tag)::value>(to.data, i, value); });
-}
-
 __device__ __forceinline__ int misalignment(const void* pointer) {
   return static_cast<int>(reinterpret_cast<std::uintptr_t>(pointer) % kPackBytes);
 }

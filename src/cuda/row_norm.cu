@@ -111,7 +111,8 @@ void run_with_gradients(const RowNormBackward& args, StagedStep step, const plan
 void run(const RowNormForward& args, const plan::RowNormPlan& plan, const Context& context,
          std::byte* workspace) {
   const plan::RowPass& pass = *plan.rows;
-  if (!pass.staged) return launch_direct(args, pass, context);
+  if (pass.skeleton == plan::Skeleton::direct) return launch_direct(args, pass, context);
+  if (pass.skeleton == plan::Skeleton::shifted) return launch_shifted(args, pass, context);
   if (!pass.geometry.split()) return launch_staged(args, {.pass = pass}, context);
 
   RowNormForward folding = args;
@@ -130,7 +131,8 @@ void run(const RowNormForward& args, const plan::RowNormPlan& plan, const Contex
 void run(const RowNormBackward& args, const plan::RowNormPlan& plan, const Context& context,
          std::byte* workspace) {
   if (plan.rows) {
-    if (!plan.rows->staged) return launch_direct(args, *plan.rows, plan.column_blocks, context);
+    if (plan.rows->skeleton == plan::Skeleton::direct)
+      return launch_direct(args, *plan.rows, plan.column_blocks, context);
     StagedStep step = {.pass = *plan.rows};
     if (step.pass.geometry.split()) {
       with_norm(args.norm, [&](auto math) {

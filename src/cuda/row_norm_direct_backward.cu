@@ -15,7 +15,7 @@ __device__ __forceinline__ void input_gradient(const RowNormBackward& args, int 
   Pack<D> grad_output[K];
   row.load(args.input, input);
   row.load(args.grad_output, grad_output);
-  const DirectParameter<P, D, K, true> weight(row, args.weight, kNoWeight);
+  const DirectParameter<P, D, K, true> weight(row, args.weight);
   const RowScale scale = Math::saved(args, row.index);
   TeamFold fold(shared_memory(), gridDim.y);
 
@@ -23,7 +23,7 @@ __device__ __forceinline__ void input_gradient(const RowNormBackward& args, int 
   float g[K * N];
   const float offset = offset_of_weight(args);
   unrolled<K>([&](int k) {
-    const auto weights = weight[k];
+    const auto weights = weight.or_else(k, kNoWeight);
 #pragma unroll
     for (int j = 0; j < N; ++j) {
       z[k * N + j] = Math::normalize(input[k][j], scale);
@@ -96,26 +96,27 @@ __device__ __forceinline__ void parameter_gradients(const RowNormBackward& args,
     for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, distance);
   }
   const int columns = lanes * N;
-  auto* by_warp = reinterpret_cast<float*>(shared_memory());  // [warp][parameter][column]
+  // A layer is the threads that now hold one sum of each column.
+  const int layer_bits = max(lane_bits, log2_of(kWarp));
+  auto* by_layer = reinterpret_cast<float*>(shared_memory());  // [layer][parameter][column]
   if (thread % kWarp < lanes) {
-    float* own = by_warp + thread / kWarp * 2 * columns + lane * N;
+    float* own = by_layer + (thread >> layer_bits) * 2 * columns + lane * N;
     Pack<DType::float32, N>::round(sums).store(own);
     Pack<DType::float32, N>::round(sums + N).store(own + columns);
   }
   __syncthreads();
-  for (int i = thread; i < 2 * columns; i += threads) {
+#pragma unroll 1
+  for (int i = 4 * thread; i < 2 * columns; i += 4 * threads) {
     const Vector& to = i < columns ? args.grad_weight : args.grad_bias;
     const std::int64_t at = tile_first + (i & (columns - 1));
     if (to.data == nullptr || at >= args.width) continue;
-    float total = 0;
-    for (int warp = 0; warp < threads / kWarp; ++warp) total += by_warp[warp * 2 * columns + i];
-    store_element(to, at, total);
+    store_four(to, at, sum_layers(by_layer + i, threads >> layer_bits, 2 * columns).value, 4);
   }
 }
 
 // The column blocks come first in the grid, since they take longest.
 template <class Math, DType D, DType P, int K, int kMaxThreads>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     direct_backward(const __grid_constant__ RowNormBackward args, int packs, float inverse_width,
                     int column_clusters, int column_lanes) {
   if (blockIdx.x < column_clusters) {
@@ -129,10 +130,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 void launch_direct(const RowNormBackward& args, const plan::RowPass& pass,
                    plan::ColumnBlocks column_blocks, const Context& context) {
-  const bool float_weight = args.weight.data != nullptr && args.weight.dtype == DType::float32;
-  with_norm(args.norm, [&](auto math) {
-    with_direct_dtypes(args.input.dtype, float_weight, [&](auto data, auto parameters) {
-      with_index<plan::kDirectBackward.size()>(pass.variant, [&](auto index) {
+  with_direct_kernel<plan::kDirectBackward.size()>(
+      args, pass, [&](auto math, auto data, auto parameters, auto index) {
         constexpr plan::Variant kVariant = plan::kDirectBackward[decltype(index)::value];
         launch<direct_backward<decltype(math), decltype(data)::value, decltype(parameters)::value,
                                kVariant.holds, kVariant.max_threads>>(
@@ -140,8 +139,6 @@ void launch_direct(const RowNormBackward& args, const plan::RowPass& pass,
             inverse_of(args.width), column_blocks.count / pass.geometry.pieces,
             column_blocks.lanes);
       });
-    });
-  });
 }
 
 }  // namespace foldnorm::cuda

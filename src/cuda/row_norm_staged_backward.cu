@@ -107,13 +107,7 @@ class StagedBackward {
 #pragma unroll 1
     for (int at = 4 * static_cast<int>(threadIdx.y * blockDim.x + threadIdx.x); at < columns;
          at += 4 * threads) {
-      Sums<4> total = {};
-#pragma unroll 2
-      for (int layer = 0; layer < layers; ++layer) {
-        total = merge(
-            total, from_slot<Sums<4>>(*reinterpret_cast<float4*>(by_layer + layer * pitch + at)));
-      }
-      store_four(to, first + at, total.value, columns - at);
+      store_four(to, first + at, sum_layers(by_layer + at, layers, pitch).value, columns - at);
     }
   }
 

@@ -44,8 +44,7 @@ struct PackSlice {
     first = computed_once<Column>((warp_first * packs + threadIdx.x % kWarp) * N);
     step = team_lanes() * N;
     const auto left = static_cast<int>(min(width - first, static_cast<Column>(packs * step)));
-    unrolled<K>([&](int k) { count += max(0, min(left - k * step, N)); });
-    count = computed_once(count);
+    count = computed_once(max(left + step - 1, 0) >> log2_of(team_lanes()) & -N);
   }
 
   // Columns from the first element of the thread's lane 0 to its own.
@@ -121,9 +120,14 @@ struct RunSlice {
   }
 };
 
-template <class Math, class AnySlice>
+struct Nothing {
+  __device__ void operator()() const {}
+};
+
+template <class Math, class AnySlice, class Between = Nothing>
 __device__ __forceinline__ typename Math::Statistic fold_slice(const AnySlice& slice,
-                                                               const float* x) {
+                                                               const float* x,
+                                                               Between between_passes = {}) {
   const auto squares_about = [&](float centre) {
     return slice.template sum<1>([&](Sums<1>& sums, int i) {
       sums.value[0] = multiply_add(x[i] - centre, x[i] - centre, sums.value[0]);
@@ -137,6 +141,7 @@ __device__ __forceinline__ typename Math::Statistic fold_slice(const AnySlice& s
     const auto excess =
         slice.template sum<1>([&](Sums<1>& sums, int i) { sums.value[0] += x[i] - pivot; });
     const float mean = pivot + divide_by_count(excess.value[0], count);
+    between_passes();
     return {count, mean, squares_about(mean).value[0]};
   } else {
     return squares_about(0);

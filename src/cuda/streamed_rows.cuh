@@ -26,8 +26,9 @@ struct StreamedPiece {
   // Visits this thread's share of two pieces that start at `a` and `b`: on_pack(index, a's pack,
   // b's pack) in the aligned body and on_element(index, a's, b's) around it. Without `in_step`,
   // which says that all operands reach alignment at the same element, there is no body. loaded()
-  // runs while loads are in flight, before the first use.
-  template <DType D, int K, class Loaded, class OnPack, class OnElement>
+  // runs while loads are in flight, before the first use. kKeep leaves what was read in L2, at 2%
+  // of the speed.
+  template <DType D, int K, bool kKeep, class Loaded, class OnPack, class OnElement>
   __device__ __forceinline__ void visit(const char* a, const char* b, bool in_step, Loaded loaded,
                                         OnPack on_pack, OnElement on_element) const {
     constexpr int N = kPackElements<D>;
@@ -38,8 +39,11 @@ struct StreamedPiece {
     const int body = (length - head) & -N;
     sweep<K>(
         head + thread * N, threads * N, head + body,
-        [&](const char* from, int i) { return Pack<D>::load(from + i * kSizeOf<D>); }, a, b, loaded,
-        on_pack);
+        [&](const char* from, int i) {
+          return kKeep ? Pack<D>::load(from + i * kSizeOf<D>)
+                       : Pack<D>::stream(from + i * kSizeOf<D>);
+        },
+        a, b, loaded, on_pack);
 
     const auto skip_body = [&](int edge) { return edge < head ? edge : edge + body; };
     sweep<4>(

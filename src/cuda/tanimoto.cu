@@ -16,7 +16,7 @@ struct Finish {
 };
 
 // `partials` takes each piece's sums if rows are split.
-template <DType D, int K>
+template <DType D, int K, bool kKeep>
 __global__ void __launch_bounds__(plan::kMaxStreamedThreads)
     tanimoto_forward(const __grid_constant__ TanimotoForward args, int pieces, int piece_width,
                      int cluster, float4* partials) {
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(plan::kMaxStreamedThreads)
   if (own.row < args.rows) {
     const char* x = address(args.x, own.row, own.first, kSizeOf<D>);
     const char* y = address(args.y, own.row, own.first, kSizeOf<D>);
-    own.visit<D, K>(
+    own.visit<D, K, kKeep>(
         x, y, misalignment(x) == misalignment(y), [] {},
         [&](int /*i*/, const Pack<D>& xs, const Pack<D>& ys) {
           Statistic of_pack = {};
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(plan::kMaxStreamedThreads)
     Pack<D>::round(grad).store(to);
   };
   Tanimoto::Slopes slopes;
-  own.visit<D, K>(
+  own.visit<D, K, false>(
       x, y, follows_x(y) && follows_x(grad_x) && follows_x(grad_y),
       [&] { slopes = Tanimoto::slopes(args, own.row); },
       [&](int i, const Pack<D>& xs, const Pack<D>& ys) {
@@ -105,8 +105,12 @@ void run(const TanimotoForward& args, const plan::TanimotoPlan& plan, const Cont
   shape.shared_bytes = geometry.fold_bytes();
   auto* partials = geometry.split() ? reinterpret_cast<float4*>(workspace) : nullptr;
   with_variant(args.x.dtype, plan, [&](auto tag, auto packs) {
-    launch<tanimoto_forward<decltype(tag)::value, decltype(packs)::value>>(
-        shape, context, args, geometry.pieces, plan.piece_width, geometry.cluster, partials);
+    // A backward pass will follow, and starts with what was read last.
+    with_index<2>(args.sums != nullptr ? 1 : 0, [&](auto keep) {
+      launch<tanimoto_forward<decltype(tag)::value, decltype(packs)::value,
+                              decltype(keep)::value != 0>>(
+          shape, context, args, geometry.pieces, plan.piece_width, geometry.cluster, partials);
+    });
   });
   if (geometry.split()) {
     launch_merge_rows<Statistic>(partials, args.rows, geometry.pieces, Finish{args},

@@ -37,7 +37,7 @@ __device__ __forceinline__ Statistic from_slot(float4 slot) {
 
 template <class Step>
 __device__ __forceinline__ void for_each_distance(int lanes, Step step) {
-  if (lanes == kWarp) {
+  if (lanes == kWarp) [[likely]] {
 #pragma unroll
     for (int distance = kWarp / 2; distance > 0; distance /= 2) step(distance);
   } else {
@@ -64,7 +64,7 @@ __device__ __forceinline__ Moments fold_lanes(Moments own, int lanes) {
   };
   int equal_counts;
   __match_all_sync(kAllLanes, __float_as_uint(own.count), &equal_counts);
-  if (equal_counts != 0) {
+  if (equal_counts != 0) [[likely]] {
     for_each_distance(lanes,
                       [&](int distance) { own = merge_halves(own, from(distance, own.count)); });
   } else {
@@ -84,6 +84,17 @@ __device__ __forceinline__ Sums<N> share(Sums<N> sums, int /*lanes*/) {
 __device__ __forceinline__ Moments share(Moments first, int lanes) {
   return {first.count, __shfl_sync(kAllLanes, first.mean, 0, lanes),
           __shfl_sync(kAllLanes, first.squared_deviations, 0, lanes)};
+}
+
+// Adds up four floats from each of `layers` places, `pitch` floats apart, in order.
+__device__ __forceinline__ Sums<4> sum_layers(const float* first, int layers, int pitch) {
+  Sums<4> total = {};
+#pragma unroll 4
+  for (int layer = 0; layer < layers; ++layer) {
+    total =
+        merge(total, from_slot<Sums<4>>(*reinterpret_cast<const float4*>(first + layer * pitch)));
+  }
+  return total;
 }
 
 class TeamFold {

@@ -84,7 +84,7 @@ FOLDNORM_INLINE void with_dtype(DType dtype, Body&& body) {
 // The address of an element. `size` is the element's size, for callers that know it as a constant.
 FOLDNORM_INLINE const char* address(const ConstRows& rows, std::int64_t row, std::int64_t column,
                                     int size) {
-  if (rows.group_rows != 0) {
+  if (rows.group_rows != 0) [[unlikely]] {
     const std::uint32_t group = static_cast<std::uint32_t>(row) / rows.group_rows;
     column += group * rows.group_stride;
     row = static_cast<std::uint32_t>(row) - group * rows.group_rows;

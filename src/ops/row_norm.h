@@ -30,6 +30,14 @@ struct RowNorm {
   template <class V = float>
   using GradientSums = Sums<kGradientSums, V>;
 
+  static FOLDNORM_INLINE Statistic statistic_of(float element) {
+    if constexpr (kCentered) {
+      return {1, element, 0};
+    } else {
+      return {element * element};
+    }
+  }
+
   static FOLDNORM_INLINE RowScale scale(const Statistic& row, float inverse_width, float eps) {
     if constexpr (kCentered) {
       return {row.mean, inverse_sqrt(multiply_add(row.squared_deviations, inverse_width, eps))};

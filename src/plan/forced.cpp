@@ -21,7 +21,7 @@ constexpr Choice kChoices[] = {
     {"teams", &Forced::teams, 1, 1024},    {"pieces", &Forced::pieces, 1, 1 << 20},
     {"split", &Forced::split, 0, 1},       {"stages", &Forced::stages, 1, 4},
     {"waves", &Forced::waves, 1, 1 << 16}, {"row_blocks", &Forced::row_blocks, 1, 65535},
-    {"columns", &Forced::columns, 0, 1},   {"lanes", &Forced::lanes, 1, 32},
+    {"columns", &Forced::columns, 0, 1},   {"lanes", &Forced::lanes, 1, 512},
     {"reversed", &Forced::reversed, 0, 1}, {"preloads", &Forced::preloads, 0, 1},
     {"hopper", &Forced::hopper, 0, 1},
 };

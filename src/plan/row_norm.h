@@ -4,7 +4,7 @@
 #include <array>
 #include <optional>
 
-#include "foldnorm/row_norm.h"
+#include "ops/row_norm.h"
 #include "plan/forced.h"
 #include "plan/geometry.h"
 
@@ -20,20 +20,37 @@ struct Variant {
 
 // Direct kernels load a row straight into registers. `holds` counts packs. Loading parameters early
 // shortens a small problem, and loading them late leaves registers for more rows of a large one.
-inline constexpr std::array kDirectForward = {
-    Variant{1, 512},           Variant{2, 512},           Variant{4, 256},
-    Variant{2, 256, 5, false}, Variant{3, 512, 2, false}, Variant{4, 1024, 1, false}};
-inline constexpr std::array kDirectBackward = {Variant{1, 512}, Variant{2, 512}, Variant{4, 256}};
+inline constexpr std::array kDirectForward = {Variant{1, 512},           Variant{2, 512},
+                                              Variant{4, 256},           Variant{3, 512, 2, false},
+                                              Variant{4, 512, 2, false}, Variant{8, 512, 2, false}};
+inline constexpr std::array kShiftedForward = {Variant{3, 512, 2, false},
+                                               Variant{4, 512, 2, false}};
+inline constexpr std::array kDirectBackward = {Variant{2, 512}, Variant{4, 256}};
 // Staged kernels keep their columns' parameters or gradients in registers while many rows pass
 // through shared memory. `holds` counts elements, and one full block fills the register file.
 inline constexpr std::array kStagedForward = {Variant{16, 512}, Variant{32, 384}};
-inline constexpr std::array kStagedBackward = {Variant{16, 512}, Variant{24, 384}};
+inline constexpr std::array kStagedBackward = {Variant{8, 640}, Variant{16, 512}, Variant{24, 384}};
 // For widths that are not whole packs. Runs of these lengths put the lanes of a warp an odd number
 // of words apart, each in a bank of its own.
-inline constexpr std::array kRaggedForward = {Variant{18, 512}, Variant{22, 512}, Variant{26, 384},
-                                              Variant{30, 384}};
-inline constexpr std::array kRaggedBackward = {Variant{14, 512}, Variant{18, 384},
-                                               Variant{22, 384}};
+inline constexpr std::array kRaggedForward = {Variant{18, 512}, Variant{22, 512}, Variant{30, 384}};
+inline constexpr std::array kRaggedBackward = {Variant{18, 384}, Variant{22, 384}};
+
+// The dtype that a direct kernel would read the parameters as: float32, or else the input's.
+inline DType direct_parameters(const RowNormBackward& args) {
+  return args.weight.data != nullptr && args.weight.dtype == DType::float32 ? DType::float32
+                                                                            : args.input.dtype;
+}
+
+inline DType direct_parameters(const RowNormForward& args) {
+  return direct_parameters(RowNormBackward{
+      .input = args.input, .weight = args.weight.data != nullptr ? args.weight : args.bias});
+}
+
+// The columns that the shifted kernel moves in packs. They may start up to a pack into the row, and
+// the loads around them must end inside it. Fewer than a warp's worth are left over.
+constexpr std::int64_t shifted_body(std::int64_t width, int pack) {
+  return (width - (2 * pack - 1)) / pack * pack;
+}
 
 inline constexpr int kStagedInputs = 3;
 
@@ -68,8 +85,10 @@ FOLDNORM_INLINE bool writes_straight(const Rows& rows, int pack) {
 // Floats from one row block's parameter gradients to the next's: whole packs.
 constexpr std::int64_t partial_pitch(std::int64_t width) { return round_up(width, 4); }
 
+enum class Skeleton : std::uint8_t { direct, shifted, staged };
+
 struct RowPass {
-  bool staged = false;
+  Skeleton skeleton = Skeleton::direct;
   int variant = 0;  // an index into the kernel's list above
   int pack = 0;     // elements; 1 if the width is not whole packs
   Geometry geometry;

@@ -7,6 +7,7 @@ namespace foldnorm::plan {
 namespace {
 
 constexpr int kReservedSharedBytes = 1024;      // what CUDA keeps for each resident block
+constexpr int kSpareSharedBytes = 20 << 10;     // for the fold, and the padding of stretches
 constexpr std::int64_t kMostRowBlocks = 65535;  // a grid's height
 // More additions into one float32 parameter gradient would cost accuracy.
 constexpr std::int64_t kMostTurns = 1024;
@@ -18,24 +19,24 @@ bool all_operands(const RowTraffic& traffic, Predicate holds) {
          std::ranges::all_of(traffic.outputs, fits, as_const);
 }
 
-RowPass start_pass(const RowTraffic& traffic, std::span<const Variant> variants, int holds, Cut cut,
-                   int teams, bool preloads, const Card& card) {
+RowPass start_pass(std::int64_t rows, std::int64_t row_packs, std::span<const Variant> variants,
+                   int holds, Cut cut, int teams, bool preloads, const Card& card) {
   const auto variant = std::ranges::find_if(variants, [&](Variant v) {
-    return v.holds >= holds && v.preloads == preloads && v.max_threads >= cut.threads * teams;
+    return v.holds >= holds && v.preloads == preloads &&
+           v.max_threads >= std::int64_t{cut.threads} * teams;
   });
   require(variant != variants.end(), "no kernel holds that many packs in that many threads");
-  const auto pieces = static_cast<int>(ceil_div(traffic.row_packs(), cut.packs * cut.threads));
-  const Geometry geometry = {
-      .packs = cut.packs,
-      .threads = cut.threads,
-      .teams = teams,
-      .pieces = pieces,
-      .cluster = cut.split ? 1 : pieces,
-      .row_blocks = std::max<std::int64_t>(ceil_div(traffic.rows, teams), 1)};
+  const auto pieces = static_cast<int>(ceil_div(row_packs, cut.packs * cut.threads));
+  const Geometry geometry = {.packs = cut.packs,
+                             .threads = cut.threads,
+                             .teams = teams,
+                             .pieces = pieces,
+                             .cluster = cut.split ? 1 : pieces,
+                             .row_blocks = std::max<std::int64_t>(ceil_div(rows, teams), 1)};
   check(geometry, variant->max_threads, card);
   return {.variant = static_cast<int>(variant - variants.begin()),
-          .pack = traffic.pack(),
-          .geometry = geometry};
+          .geometry = geometry,
+          .preloads = preloads};
 }
 
 void choose_stretches(const RowTraffic& traffic, const Geometry& geometry, Staging& staging) {
@@ -114,21 +115,53 @@ int RowTraffic::input_bytes() const {
   return bytes;
 }
 
-RowPass direct_pass(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
-                    int teams, bool preloads, const Card& card) {
-  RowPass pass = start_pass(traffic, variants, cut.packs, cut, teams, preloads, card);
+int RowTraffic::output_bytes() const {
+  int bytes = 0;
+  for (const Rows& output : outputs)
+    bytes = std::max(bytes, output.data == nullptr ? 0 : size_of(output.dtype));
+  return bytes;
+}
+
+RowPass direct_pass(std::int64_t rows, std::int64_t row_packs, std::span<const Variant> variants,
+                    Cut cut, int teams, bool preloads, const Card& card) {
+  RowPass pass = start_pass(rows, row_packs, variants, cut.packs, cut, teams, preloads, card);
   require(!pass.geometry.split(), "the direct skeleton holds whole rows");
-  pass.preloads = preloads;
   pass.shared_bytes = pass.geometry.fold_bytes();
   return pass;
 }
 
+int most_staged_threads(const RowTraffic& traffic, Variant variant, const Card& card) {
+  const int bytes = variant.holds * (2 * traffic.input_bytes() + traffic.output_bytes());
+  return std::min(variant.max_threads,
+                  (card.shared_bytes - kSpareSharedBytes) / bytes / kWarp * kWarp);
+}
+
+int most_staged_threads(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
+                        const Card& card) {
+  const auto variant = std::ranges::find_if(
+      variants, [&](Variant v) { return v.holds >= cut.packs * traffic.pack(); });
+  return variant == variants.end() ? cut.threads : most_staged_threads(traffic, *variant, card);
+}
+
+bool fits_in_block(const RowTraffic& traffic, const Card& card) {
+  return traffic.width * (traffic.input_bytes() + traffic.output_bytes()) + kSpareSharedBytes <=
+         card.shared_bytes;
+}
+
+void size_split_workspace(std::int64_t rows, RowNormPlan& plan) {
+  if (!plan.rows || !plan.rows->geometry.split()) return;
+  const Geometry& geometry = plan.rows->geometry;
+  plan.totals_bytes = rows * kStatisticBytes;
+  plan.partials_bytes = plan.totals_bytes * geometry.pieces * geometry.team_warps();
+}
+
 RowPass staged_pass(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
                     StagedChoices choices, const Card& card, const Forced& forced) {
-  RowPass pass = start_pass(traffic, variants, cut.packs * traffic.pack(), cut,
-                            forced.teams.value_or(choices.teams), true, card);
+  RowPass pass = start_pass(traffic.rows, traffic.row_packs(), variants, cut.packs * traffic.pack(),
+                            cut, forced.teams.value_or(choices.teams), true, card);
   Geometry& geometry = pass.geometry;
-  pass.staged = true;
+  pass.skeleton = Skeleton::staged;
+  pass.pack = traffic.pack();
   pass.reversed = forced.reversed.value_or(choices.reversed ? 1 : 0) != 0;
   pass.staging.general = !traffic.uniform() || forced.general == 1;
   choose_stretches(traffic, geometry, pass.staging);
@@ -148,13 +181,32 @@ RowPass staged_pass(const RowTraffic& traffic, std::span<const Variant> variants
   const std::int64_t groups = geometry.row_blocks;
   const std::int64_t across = geometry.pieces / geometry.cluster;
   const std::int64_t wave = std::max<std::int64_t>(1, resident / across);
-  const std::int64_t waves = std::max<std::int64_t>(forced.waves.value_or(choices.waves),
-                                                    ceil_div(groups, wave * kMostTurns));
-  geometry.row_blocks =
-      std::min({groups, kMostRowBlocks, forced.row_blocks ? *forced.row_blocks : wave * waves});
+  const std::int64_t waves =
+      std::max<std::int64_t>(forced.waves.value_or(1), ceil_div(groups, wave * kMostTurns));
+  geometry.row_blocks = std::min(
+      {groups, kMostRowBlocks,
+       forced.row_blocks ? *forced.row_blocks : std::min(wave * waves, choices.most_row_blocks)});
   const std::int64_t turns = ceil_div(groups, geometry.row_blocks);
   if (turns < pass.staging.stages) set_stages(traffic, static_cast<int>(turns), output_bytes, pass);
   return pass;
+}
+
+std::string describe(const RowNormPlan& plan) {
+  const auto words = [](const RowPass& pass) {
+    const std::string geometry = describe(pass.geometry);
+    if (pass.skeleton == Skeleton::shifted) return "shifted " + geometry;
+    if (pass.skeleton == Skeleton::direct)
+      return "direct " + geometry + (pass.preloads ? " preloads=1" : " preloads=0");
+    const char* general = pass.pack == 1 ? "staged-ragged " : "staged-general ";
+    return (pass.staging.general ? general : "staged ") + geometry +
+           " stages=" + std::to_string(pass.staging.stages) +
+           (pass.reversed ? " reversed=1" : " reversed=0");
+  };
+  std::string text = plan.rows ? words(*plan.rows) : "no rows";
+  if (plan.column_blocks.count > 0)
+    text += "; column blocks lanes=" + std::to_string(plan.column_blocks.lanes);
+  if (plan.columns) text += "; columns " + words(*plan.columns);
+  return text;
 }
 
 }  // namespace foldnorm::plan

@@ -1,6 +1,7 @@
 // Turns the choices of a row norm's plan into a complete, checked launch. No tuning lives here.
 #pragma once
 
+#include <limits>
 #include <span>
 
 #include "plan/row_norm.h"
@@ -18,9 +19,10 @@ struct RowTraffic {
   [[nodiscard]] bool ragged() const { return width % pack_elements(inputs[0].dtype) != 0; }
   [[nodiscard]] int pack() const { return ragged() ? 1 : pack_elements(inputs[0].dtype); }
   [[nodiscard]] std::int64_t row_packs() const { return ceil_div(width, pack()); }
-  [[nodiscard]] bool uniform() const;     // whole aligned packs of one dtype
-  [[nodiscard]] bool dense() const;       // no gaps between rows
-  [[nodiscard]] int input_bytes() const;  // for each column
+  [[nodiscard]] bool uniform() const;      // whole aligned packs of one dtype
+  [[nodiscard]] bool dense() const;        // no gaps between rows
+  [[nodiscard]] int input_bytes() const;   // for each column
+  [[nodiscard]] int output_bytes() const;  // of the widest output, for each column
 };
 
 // How one row is cut over threads. It alone sets the order of the row's additions.
@@ -33,12 +35,22 @@ struct Cut {
 struct StagedChoices {
   int teams = 1;
   int stages = 1;  // at most: fewer if that keeps blocks resident, or if there are fewer turns
-  int waves = 1;
+  std::int64_t most_row_blocks = std::numeric_limits<std::int64_t>::max();
   bool reversed = false;
 };
 
-RowPass direct_pass(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
-                    int teams, bool preloads, const Card& card);
+RowPass direct_pass(std::int64_t rows, std::int64_t row_packs, std::span<const Variant> variants,
+                    Cut cut, int teams, bool preloads, const Card& card);
+
+// The most threads that the variant's registers, and two stages of shared memory, allow a block.
+int most_staged_threads(const RowTraffic& traffic, Variant variant, const Card& card);
+int most_staged_threads(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
+                        const Card& card);
+
+// Whether one block can stage a whole row, even if only one at a time.
+bool fits_in_block(const RowTraffic& traffic, const Card& card);
+
+void size_split_workspace(std::int64_t rows, RowNormPlan& plan);
 
 RowPass staged_pass(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
                     StagedChoices choices, const Card& card, const Forced& forced);

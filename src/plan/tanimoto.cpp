@@ -1,12 +1,55 @@
 #include "plan/tanimoto.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace foldnorm::plan {
 namespace {
 
-// More additions into one float32 accumulator would cost accuracy.
-constexpr std::int64_t kMostPacksInTurn = 64;
+// The figures beside the constants are from an H100.
+constexpr int kLongRowPacks = 4;
+constexpr int kLongRowThreads = 256;
+// More sweeps into one float32 accumulator would cost accuracy.
+constexpr std::int64_t kMostSweeps = 32;
+// Fewer lanes on a row would each take part of a 128-byte line.
+constexpr std::int64_t kLanesForLines = 8;
+
+struct Sharing {
+  int packs;
+  int threads;
+  std::int64_t pieces = 1;
+  bool split = true;
+};
+
+Sharing share_short_rows(std::int64_t row_packs, int most_packs, int most_threads) {
+  const int threads = team_of(std::clamp<std::int64_t>(
+      ceil_div(row_packs, most_packs), std::min(row_packs, kLanesForLines), most_threads));
+  const std::int64_t packs = std::min<std::int64_t>(ceil_div(row_packs, threads), most_packs);
+  return {static_cast<int>(std::bit_ceil(static_cast<unsigned>(packs))), threads};
+}
+
+Sharing share_forward(std::int64_t rows, std::int64_t row_packs, const Card& card) {
+  const std::int64_t sweeps = ceil_div(row_packs, kLongRowPacks * kLongRowThreads);
+  if (sweeps == 1)
+    return share_short_rows(row_packs, row_packs <= kWarp ? 2 : kLongRowPacks, kLongRowThreads);
+
+  // A second kernel costs 1.3 µs. Rows that fill the card avoid it if they all run at once, or are
+  // short enough that the last wave does not matter.
+  const std::int64_t multiprocessors = card.multiprocessors;
+  if (10 * rows >= 9 * multiprocessors) {
+    if (rows <= 2 * multiprocessors && sweeps <= 2 * kMostSweeps)
+      return {kLongRowPacks, 2 * kLongRowThreads};
+    if (sweeps <= (rows <= 4 * multiprocessors ? kMostSweeps : 4))
+      return {kLongRowPacks, kLongRowThreads};
+  }
+  // So does a cluster, for rows that it finishes in a sweep or two.
+  const std::int64_t cluster = std::min<std::int64_t>(sweeps, card.max_cluster);
+  if (sweeps <= 2 * cluster) return {kLongRowPacks, kLongRowThreads, cluster, false};
+  // Otherwise, four whole waves of small pieces keep every multiprocessor busy to the end.
+  const std::int64_t pieces =
+      std::clamp(16 * multiprocessors / rows, ceil_div(sweeps, 4), 3 * sweeps / 2);
+  return {kLongRowPacks, kLongRowThreads, pieces};
+}
 
 TanimotoPlan lay_out(std::int64_t rows, std::int64_t width, DType dtype, int packs, int threads,
                      std::int64_t pieces, const Forced& forced) {
@@ -32,17 +75,13 @@ TanimotoPlan lay_out(std::int64_t rows, std::int64_t width, DType dtype, int pac
 TanimotoPlan make_plan(const TanimotoForward& args, const Card& card, const Forced& forced) {
   const std::int64_t row_packs =
       std::max<std::int64_t>(1, ceil_div(args.width, pack_elements(args.x.dtype)));
-  const int packs = forced.packs.value_or(4);
-  const int threads =
-      forced.threads.value_or(team_of(std::min<std::int64_t>(ceil_div(row_packs, packs), 256)));
-  const std::int64_t filling = std::clamp<std::int64_t>(4 * card.multiprocessors / args.rows, 1,
-                                                        ceil_div(row_packs, threads * packs));
-  const std::int64_t pieces =
-      forced.pieces.value_or(std::max(filling, ceil_div(row_packs, threads * kMostPacksInTurn)));
-
-  TanimotoPlan plan = lay_out(args.rows, args.width, args.x.dtype, packs, threads, pieces, forced);
+  const Sharing sharing = share_forward(args.rows, row_packs, card);
+  TanimotoPlan plan =
+      lay_out(args.rows, args.width, args.x.dtype, forced.packs.value_or(sharing.packs),
+              forced.threads.value_or(sharing.threads),
+              forced.pieces ? *forced.pieces : sharing.pieces, forced);
   Geometry& geometry = plan.geometry;
-  if (forced.split == 0) geometry.cluster = geometry.pieces;
+  if (forced.split.value_or(sharing.split ? 1 : 0) == 0) geometry.cluster = geometry.pieces;
   check(geometry, kMaxStreamedThreads, card);
   plan.overlaps_launches = card.overlaps_launches;
   if (geometry.split()) plan.partials_bytes = args.rows * geometry.pieces * kStatisticBytes;
@@ -51,9 +90,9 @@ TanimotoPlan make_plan(const TanimotoForward& args, const Card& card, const Forc
 
 TanimotoPlan make_plan(const TanimotoBackward& args, const Card& card, const Forced& forced) {
   const std::int64_t row_packs = ceil_div(args.width, pack_elements(args.x.dtype));
-  const int packs = forced.packs.value_or(2);
-  const int threads =
-      forced.threads.value_or(team_of(std::min<std::int64_t>(ceil_div(row_packs, packs), 128)));
+  const Sharing sharing = share_short_rows(row_packs, 2, 128);
+  const int packs = forced.packs.value_or(sharing.packs);
+  const int threads = forced.threads.value_or(sharing.threads);
   const std::int64_t pieces = forced.pieces.value_or(ceil_div(row_packs, threads * packs));
   TanimotoPlan plan = lay_out(args.rows, args.width, args.x.dtype, packs, threads, pieces, forced);
   check(plan.geometry, kMaxStreamedThreads, card);

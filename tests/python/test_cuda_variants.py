@@ -54,24 +54,51 @@ def forced_cut(team, packs, pack):
 
 
 @pytest.mark.parametrize("team", TEAMS)
-def test_direct(norm, team, dtype):
-    for packs in (1, 2, 3, 4):
+def test_direct_forward(norm, team, dtype):
+    for packs, preloads in [(1, 1), (2, 1), (3, 1), (4, 1), (3, 0), (4, 0), (7, 0), (8, 0)]:
         cut, width, pieces = forced_cut(team, packs, pack_of(dtype))
-        for parameters, preloads in itertools.product({dtype, torch.float32}, (0, 1)):
-            x = torch.randn(21, width, dtype=dtype, device="cuda")
-            with foldnorm.plans.watch(
-                f"{cut} staged=0 preloads={preloads}",
-                f"{cut} staged=0 columns=1 lanes={2 ** (packs + 1)}",
-            ) as plans:
+        x = torch.randn(21, width, dtype=dtype, device="cuda")
+        for parameters, options in itertools.product(
+            {dtype, torch.float32}, [{}, {"residual": x.flip(0), "weight_offset": 1.0}]
+        ):
+            with foldnorm.plans.watch(f"{cut} preloads={preloads}") as plans:
                 check_norm(
-                    norm,
-                    x,
-                    (width,),
-                    *make_parameters(norm, width, parameters, "cuda"),
-                    residual=x.flip(0) if packs % 2 else None,
+                    norm, x, (width,), *make_parameters(norm, width, parameters, "cuda"), **options
                 )
-            assert_followed(plans[0], "direct", pieces, *cut.split())
-            assert_followed(plans[1], "direct", "column", pieces, *cut.split())
+            assert_followed(plans[0], "direct", pieces, f"preloads={preloads}", *cut.split())
+
+
+@pytest.mark.parametrize("team", [name for name, (threads, _, _) in TEAMS.items() if threads >= 32])
+def test_shifted_forward(norm, team, dtype):
+    for packs, parameters in itertools.product((2, 3, 4), {dtype, torch.float32}):
+        cut, width, pieces = forced_cut(team, packs, pack_of(dtype))
+        width += 2 * packs - 1
+        x = torch.randn(21, width, dtype=dtype, device="cuda")
+        weight, bias = make_parameters(norm, width, parameters, "cuda")
+        with foldnorm.plans.watch(f"{cut} staged=0") as plans:
+            check_norm(norm, x, (width,), weight, bias)
+            check_norm(norm, shifted(x, 3), (width,), shifted(weight), weight_offset=1.0)
+            check_norm(norm, padded(x, 6, 1), (width,), None, bias)
+        for plan in plans[::2]:
+            assert_followed(plan, "shifted", pieces, *cut.split())
+
+
+@pytest.mark.parametrize("team", TEAMS)
+def test_direct_backward(norm, team, dtype):
+    for (packs, lanes), parameters in itertools.product(
+        [(1, 1), (2, 8), (3, 32), (4, 64)], {dtype, torch.float32}
+    ):
+        cut, width, pieces = forced_cut(team, packs, pack_of(dtype))
+        x = torch.randn(21, width, dtype=dtype, device="cuda")
+        with foldnorm.plans.watch(backward=f"{cut} columns=1 lanes={lanes}") as plans:
+            check_norm(
+                norm,
+                x,
+                (width,),
+                *make_parameters(norm, width, parameters, "cuda"),
+                residual=x.flip(0) if packs % 2 else None,
+            )
+        assert_followed(plans[1], "direct", f"lanes={lanes}", pieces, *cut.split())
 
 
 @pytest.mark.parametrize("team", TEAMS | SPLIT_TEAMS)
@@ -93,6 +120,7 @@ def test_staged(norm, team, staging, dtype):
                 f"{cut} staged=1 general={int(staging != 'staged')} stages={stages} columns=0 "
                 f"row_blocks={stages % 3 + 1} reversed={stages % 2}"
             )
+            forced[direction] += f" teams={max(1, 128 // (TEAMS | SPLIT_TEAMS)[team][0])}"
             rows = 11 + 1500 // (TEAMS | SPLIT_TEAMS)[team][0]
             x = torch.randn(rows, width, dtype=dtype, device="cuda")
             with foldnorm.plans.watch(*forced) as plans:
@@ -116,7 +144,7 @@ def test_staging_of_awkward_operands(norm, width, dtype):
         lambda t: padded(t.view(7, 43 * width), 5).view(7, 43, width),
     ):
         placed = [place(x.to(dtype)), place(residual)]
-        with foldnorm.plans.watch("row_blocks=2", "row_blocks=2 columns=0") as plans:
+        with foldnorm.plans.watch("staged=1 row_blocks=2", "row_blocks=2 columns=0") as plans:
             check_norm(
                 norm,
                 placed[0],
@@ -169,7 +197,7 @@ def test_a_frozen_parameter_costs_nothing(norm):
     assert "column" not in plans[1]
 
 
-@pytest.mark.parametrize("forced", ["threads=48", "packs=8", "speed=11", "packs"])
+@pytest.mark.parametrize("forced", ["threads=48", "packs=9", "speed=11", "packs"])
 def test_an_impossible_plan_is_refused(forced):
     with foldnorm.plans.watch(forced), pytest.raises(RuntimeError, match="plan"):
         foldnorm.layer_norm(torch.ones(2, 64, dtype=torch.float16, device="cuda"), 64)

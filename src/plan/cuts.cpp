@@ -1,0 +1,114 @@
+#include "plan/cuts.h"
+
+#include <algorithm>
+
+namespace foldnorm::plan {
+namespace {
+
+// A lane alone on a row would use half of each 32-byte sector that it touches.
+constexpr int kLanesForSectors = 2;
+// Whole-pack rows reach the memory's rate with this many columns on each multiprocessor.
+constexpr double kEnoughColumns = 6144;
+// Ragged rows are bound by latency instead: a turn takes as long as this many elements more.
+constexpr double kTurnOverhead = 30;
+
+// The shortest run from `elements` up whose lanes do not meet in a bank of shared memory.
+int run_without_conflicts(int elements, DType dtype) {
+  return elements * size_of(dtype) % 8 == 0 ? elements + 1 : elements;
+}
+
+Cut ragged_cut(const RowTraffic& traffic, int pieces, int holds) {
+  const DType dtype = traffic.inputs[0].dtype;
+  const int longest = run_without_conflicts(holds, dtype) > holds ? holds - 1 : holds;
+  const Cut cut = cut_into(traffic.width, pieces, longest);
+  // A warp of full runs skips the tests of its elements.
+  return {cut.threads > kWarp ? longest : run_without_conflicts(cut.packs, dtype), cut.threads};
+}
+
+}  // namespace
+
+Cut cut_into(std::int64_t row_packs, int pieces, int most_packs) {
+  const std::int64_t piece_packs = ceil_div(row_packs, pieces);
+  const int threads =
+      team_of(std::max<std::int64_t>(ceil_div(piece_packs, most_packs), pieces > 1 ? kWarp : 1));
+  return {static_cast<int>(ceil_div(piece_packs, threads)), threads};
+}
+
+Cut direct_cut(std::int64_t row_packs, int least_threads) {
+  // Within a warp, two packs a thread are quickest if they leave few lanes idle.
+  Cut best = cut_into(row_packs, 1, 2);
+  best.threads = std::max(best.threads, least_threads);
+  if (best.threads <= kWarp && 8 * row_packs >= 7 * best.packs * best.threads) return best;
+  // Otherwise the fewest instructions win. A thread's own overhead is about one pack's.
+  const auto cost = [](Cut cut) { return cut.threads * (cut.packs + 1); };
+  for (const int packs : {3, 4}) {
+    const Cut cut = cut_into(row_packs, 1, packs);
+    if (cut.threads >= std::max(least_threads, kLanesForSectors) && cost(cut) < cost(best))
+      best = cut;
+  }
+  return best;
+}
+
+int spreading_pieces(std::int64_t rows, std::int64_t row_packs, const Card& card) {
+  // A block with fewer packs gains less than the cluster's exchange costs.
+  constexpr std::int64_t kLeastPiecePacks = 512;
+  int pieces = 1;
+  while (2 * pieces <= card.max_cluster && 2 * pieces * rows <= card.multiprocessors &&
+         row_packs >= 2 * pieces * kLeastPiecePacks) {
+    pieces *= 2;
+  }
+  return pieces;
+}
+
+Cut split_cut(const RowTraffic& traffic) {
+  if (!traffic.ragged()) return {16 / traffic.pack(), 128, true};
+  return {size_of(traffic.inputs[0].dtype) == 2 ? 22 : 21, 128, true};
+}
+
+Cut staged_cut(const RowTraffic& traffic, std::span<const Variant> variants, int least_pieces,
+               const Card& card) {
+  Cut best = split_cut(traffic);
+  double best_score = 0;
+  for (const Variant& variant : variants) {
+    const int most_threads = most_staged_threads(traffic, variant, card);
+    if (most_threads < kWarp) continue;
+    const int most_packs = variant.holds / traffic.pack();
+    const std::int64_t fewest = std::max<std::int64_t>(
+        least_pieces, ceil_div(traffic.row_packs(), most_packs * most_threads));
+    // A few more pieces than the fewest can fill the multiprocessors better.
+    for (std::int64_t pieces = fewest;
+         pieces <= std::min<std::int64_t>(2 * fewest, card.max_cluster); ++pieces) {
+      const Cut cut = traffic.ragged()
+                          ? ragged_cut(traffic, static_cast<int>(pieces), variant.holds)
+                          : cut_into(traffic.row_packs(), static_cast<int>(pieces), most_packs);
+      const std::int64_t blocks = ceil_div(traffic.row_packs(), cut.packs * cut.threads);
+      if (cut.threads > most_threads ||
+          (!traffic.ragged() && cut.packs > 1 && cut.threads < kLanesForSectors))
+        continue;
+
+      const std::int64_t resident_rows =
+          std::int64_t{card.resident_clusters[blocks]} * (most_threads / cut.threads);
+      const double columns =
+          static_cast<double>(resident_rows * traffic.width) / card.multiprocessors;
+      double score = traffic.ragged() ? columns / (variant.holds + kTurnOverhead)
+                                      : std::min(columns, kEnoughColumns);
+      // A cluster costs a few percent, and more with each warp whose statistic all others merge.
+      if (blocks > 1)
+        score *= 0.96 - 0.0005 * static_cast<double>(blocks * ceil_div(cut.threads, kWarp));
+      if (score > best_score) {
+        best = cut;
+        best_score = score;
+      }
+    }
+  }
+  return best;
+}
+
+Cut with_forced(Cut cut, std::int64_t row_packs, const Forced& forced) {
+  if (forced.packs) cut = {*forced.packs, team_of(ceil_div(row_packs, *forced.packs))};
+  if (forced.threads) cut = {cut.packs, *forced.threads};
+  if (forced.split) cut.split = *forced.split != 0;
+  return cut;
+}
+
+}  // namespace foldnorm::plan

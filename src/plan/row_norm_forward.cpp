@@ -1,0 +1,120 @@
+// The forward pass's plan. The figures beside the constants are from an H100.
+#include <algorithm>
+
+#include "plan/cuts.h"
+
+namespace foldnorm::plan {
+namespace {
+
+// Up to this width the cut depends only on the width and the dtypes, so a row has the same bits
+// in any batch and at any address.
+constexpr std::int64_t kInvariantWidth = 8192;
+// A ragged row needs a warp with at least this many packs to be worth the shifted kernel.
+constexpr std::int64_t kLeastShiftedPacks = 64;
+
+bool dtypes_suit_direct(const RowNormForward& args) {
+  const DType parameters = direct_parameters(args);
+  const auto fits = [&](const ConstVector& each) {
+    return each.data == nullptr || each.dtype == parameters;
+  };
+  return fits(args.weight) && fits(args.bias) && args.output.dtype == args.input.dtype;
+}
+
+// For a direct kernel and a wide row, or nothing if no cluster holds it.
+std::optional<Cut> wide_cut(std::int64_t rows, std::int64_t row_packs, int most_packs,
+                            const Card& card) {
+  const int spread = spreading_pieces(rows, row_packs, card);
+  if (spread > 1 && row_packs <= spread * 4 * 256)
+    return cut_into(row_packs, spread, row_packs <= spread * 2 * 256 ? 2 : 4);
+  // Blocks of 512 threads leave room for two on a multiprocessor: one loads while the other folds.
+  const int packs = row_packs <= spread * 4 * 512 ? 4 : most_packs;
+  const std::int64_t pieces = std::max<std::int64_t>(spread, ceil_div(row_packs, packs * 512));
+  if (pieces > card.max_cluster) return std::nullopt;
+  return cut_into(row_packs, static_cast<int>(pieces), packs);
+}
+
+// Small blocks end sooner, and few rows should reach many multiprocessors.
+int direct_teams(std::int64_t rows, Cut cut, const Card& card) {
+  return teams_in_block(cut.threads, cut.packs > 2 ? 64 : 128,
+                        ceil_div(rows, card.multiprocessors));
+}
+
+bool should_preload(const RowNormForward& args, Cut cut, const Card& card) {
+  if (cut.packs <= 2) return true;
+  if (cut.packs > 4 || cut.threads > 256) return false;
+  // Float32 has registers to spare. In 16 bits, preloading halves the resident warps, which only
+  // a problem of one wave can afford.
+  const std::int64_t threads =
+      args.rows * args.width / (cut.packs * pack_elements(args.input.dtype));
+  return args.input.dtype == DType::float32 || threads <= std::int64_t{card.multiprocessors} * 384;
+}
+
+RowPass plan_staged(const RowTraffic& traffic, std::optional<Cut> fixed, const Card& card,
+                    const Forced& forced) {
+  const std::span<const Variant> variants =
+      traffic.ragged() ? std::span<const Variant>(kRaggedForward) : kStagedForward;
+  const int least_pieces = traffic.width <= kInvariantWidth
+                               ? 1
+                               : spreading_pieces(traffic.rows, traffic.width / 8, card);
+  const Cut cut = with_forced(fixed ? *fixed : staged_cut(traffic, variants, least_pieces, card),
+                              traffic.row_packs(), forced);
+  const int teams = teams_in_block(cut.threads, 128, ceil_div(traffic.rows, card.multiprocessors));
+  return staged_pass(traffic, variants, cut, {.teams = teams, .stages = 2, .reversed = cut.split},
+                     card, forced);
+}
+
+RowPass plan_rows(const RowNormForward& args, const Card& card, const Forced& forced) {
+  const RowTraffic traffic = {
+      args.rows, args.width, {args.input, args.residual}, {args.output, args.sum}};
+  const bool invariant = args.width <= kInvariantWidth;
+  const bool allowed =
+      forced.staged != 1 && forced.general != 1 && forced.split != 1 && dtypes_suit_direct(args);
+  const auto direct = [&](Skeleton skeleton, std::span<const Variant> variants,
+                          std::int64_t row_packs, Cut cut) {
+    cut = with_forced(cut, row_packs, forced);
+    const bool preloads = skeleton == Skeleton::direct &&
+                          forced.preloads.value_or(should_preload(args, cut, card) ? 1 : 0) != 0;
+    RowPass pass =
+        direct_pass(args.rows, row_packs, variants, cut,
+                    forced.teams.value_or(direct_teams(args.rows, cut, card)), preloads, card);
+    pass.skeleton = skeleton;
+    pass.pack = pack_elements(args.input.dtype);
+    return pass;
+  };
+
+  const bool aligned =
+      traffic.uniform() && starts_aligned(as_row(args.weight)) && starts_aligned(as_row(args.bias));
+  if (allowed && aligned) {
+    const std::int64_t packs = traffic.row_packs();
+    const auto cut = invariant ? direct_cut(packs) : wide_cut(args.rows, packs, 8, card);
+    if (cut) return direct(Skeleton::direct, kDirectForward, packs, *cut);
+  } else if (allowed && args.residual.data == nullptr && (traffic.ragged() || !invariant)) {
+    const int pack = pack_elements(args.input.dtype);
+    const std::int64_t packs = shifted_body(args.width, pack) / pack;
+    if (packs >= (forced.staged == 0 ? kWarp : kLeastShiftedPacks)) {
+      const auto cut = invariant ? direct_cut(packs, kWarp) : wide_cut(args.rows, packs, 4, card);
+      if (cut) {
+        const RowPass pass = direct(Skeleton::shifted, kShiftedForward, packs, *cut);
+        require(pass.geometry.threads >= kWarp, "the shifted kernel needs a warp for a row");
+        return pass;
+      }
+    }
+  }
+  // Whole packs keep the direct kernel's cut, and so its bits, unless the card has too little
+  // shared memory.
+  const bool as_direct = invariant && !traffic.ragged() && fits_in_block(traffic, card);
+  return plan_staged(traffic,
+                     as_direct ? std::optional(direct_cut(traffic.row_packs())) : std::nullopt,
+                     card, forced);
+}
+
+}  // namespace
+
+RowNormPlan make_plan(const RowNormForward& args, const Card& card, const Forced& forced) {
+  RowNormPlan plan = {.rows = plan_rows(args, card, forced),
+                      .overlaps_launches = card.overlaps_launches};
+  size_split_workspace(args.rows, plan);
+  return plan;
+}
+
+}  // namespace foldnorm::plan

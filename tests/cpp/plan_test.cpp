@@ -1,0 +1,184 @@
+// Plans need no GPU, so these run over many cards and problems.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <random>
+
+#include "plan/row_norm.h"
+#include "plan/tanimoto.h"
+
+namespace foldnorm::plan {
+namespace {
+
+Card without_clusters(int multiprocessors, int shared_kib) {
+  Card card = {.multiprocessors = multiprocessors, .shared_bytes = shared_kib << 10};
+  card.resident_clusters[1] = multiprocessors;
+  return card;
+}
+
+Card with_clusters(int groups, int in_group, int shared_kib, int max_cluster) {
+  Card card = without_clusters(groups * in_group, shared_kib);
+  card.max_cluster = max_cluster;
+  card.overlaps_launches = true;
+  for (int size = 2; size <= max_cluster; ++size)
+    card.resident_clusters[size] = groups * (in_group / size);
+  return card;
+}
+
+// Like an H100, an RTX 5090, an A100, an RTX 4090, a T4, and a small slice of an H100.
+const std::array kCards = {with_clusters(8, 16, 227, 16), with_clusters(11, 16, 99, 8),
+                           without_clusters(108, 163),    without_clusters(128, 99),
+                           without_clusters(40, 64),      with_clusters(1, 16, 227, 16)};
+
+alignas(kPackBytes) std::array<std::byte, 64> memory;  // plans look only at addresses
+
+struct Problem {
+  RowNormForward forward;
+  RowNormBackward backward;
+};
+
+Problem dense(std::int64_t rows, std::int64_t width, DType dtype, int offset = 0) {
+  const ConstRows input = {&memory[offset], dtype, width};
+  const Rows output = {memory.data(), dtype, width};
+  return {{.rows = rows,
+           .width = width,
+           .input = input,
+           .weight = {memory.data(), dtype},
+           .output = output},
+          {.rows = rows,
+           .width = width,
+           .input = input,
+           .grad_output = input,
+           .weight = {memory.data(), dtype},
+           .grad_input = output,
+           .grad_weight = {memory.data(), dtype},
+           .grad_bias = {memory.data(), dtype}}};
+}
+
+Problem random_problem(std::mt19937& random) {
+  const auto chance = [&](double p) { return std::bernoulli_distribution(p)(random); };
+  const auto up_to_power = [&](double power) {
+    return static_cast<std::int64_t>(std::exp2(std::uniform_real_distribution(0.0, power)(random)));
+  };
+  const std::int64_t width = up_to_power(chance(0.9) ? 17 : 30) * (chance(0.5) ? 8 : 1);
+  const auto dtype = static_cast<DType>(random() % 3);
+  const auto rows = up_to_power(34 - std::log2(static_cast<double>(width)));
+  Problem problem = dense(rows, width, dtype, chance(0.8) ? 0 : 4);
+  const auto some_dtype = [&] { return chance(0.7) ? dtype : DType::float32; };
+  auto& [forward, backward] = problem;
+  forward.weight.dtype = backward.weight.dtype = some_dtype();
+  forward.output.dtype = backward.grad_output.dtype = some_dtype();
+  if (chance(0.2))
+    forward.input.stride = backward.input.stride = width + static_cast<std::int64_t>(random() % 9);
+  if (chance(0.3)) {
+    forward.sum = {memory.data(), some_dtype(), width};
+    forward.residual = backward.grad_sum = backward.input = as_const(forward.sum);
+    if (forward.sum.dtype != dtype) backward.grad_residual = forward.sum;
+  }
+  if (chance(0.2)) {
+    backward.grad_weight = backward.grad_bias = {};
+  } else if (chance(0.2)) {
+    backward.grad_input = backward.grad_residual = {};
+  }
+  return problem;
+}
+
+void expect_launchable(const RowPass& pass, std::int64_t rows, std::int64_t width, DType dtype,
+                       const Card& card) {
+  const Geometry& geometry = pass.geometry;
+  const int pack = pass.skeleton == Skeleton::staged ? pass.pack : pack_elements(dtype);
+  const std::int64_t covered =
+      pass.skeleton == Skeleton::shifted ? shifted_body(width, pack) : width;
+  const std::int64_t piece = std::int64_t{geometry.packs} * geometry.threads * pack;
+  EXPECT_GE(piece * geometry.pieces, covered);
+  EXPECT_LT(piece * (geometry.pieces - 1), covered) << "an empty piece";
+  EXPECT_LT(width - covered, kWarp);
+  EXPECT_LE(pass.shared_bytes, card.shared_bytes);
+  EXPECT_LE(geometry.cluster, card.max_cluster);
+  EXPECT_GE(geometry.row_blocks, 1);
+  if (pass.skeleton == Skeleton::staged) {
+    EXPECT_LE(geometry.row_blocks, 65535);
+  } else {
+    EXPECT_GE(geometry.row_blocks * geometry.teams, rows);
+  }
+}
+
+TEST(RowNormPlan, EveryProblemHasOneOnEveryCard) {
+  std::mt19937 random(0);
+  for (int i = 0; i < 20000 && !HasFailure(); ++i) {
+    const auto [forward, backward] = random_problem(random);
+    for (const Card& card : kCards) {
+      SCOPED_TRACE(testing::Message()
+                   << "problem " << i << ": " << forward.rows << " x " << forward.width << ", "
+                   << card.shared_bytes << " shared bytes");
+      const auto check = [&](const auto& args) {
+        RowNormPlan plan;
+        ASSERT_NO_THROW(plan = make_plan(args, card, {}));
+        for (const auto& pass : {plan.rows, plan.columns}) {
+          if (pass) expect_launchable(*pass, args.rows, args.width, args.input.dtype, card);
+        }
+        const std::int64_t input_bytes = args.rows * args.width * size_of(args.input.dtype);
+        EXPECT_LE(plan.workspace_bytes(), input_bytes * 6 / 10 + 4096) << describe(plan);
+      };
+      check(forward);
+      check(backward);
+    }
+  }
+}
+
+TEST(RowNormPlan, TheForwardCutIgnoresRowsAndAlignment) {
+  const auto order_of_additions = [](const Problem& problem) {
+    const RowPass pass = make_plan(problem.forward, kCards[0], {}).rows.value();
+    return std::tuple(pass.skeleton == Skeleton::shifted, pass.geometry.packs,
+                      pass.geometry.threads, pass.geometry.pieces);
+  };
+  for (const DType dtype : {DType::float32, DType::bfloat16}) {
+    for (std::int64_t width = 1; width <= 8192; ++width) {
+      const auto alone = order_of_additions(dense(1, width, dtype));
+      ASSERT_EQ(alone, order_of_additions(dense(4096, width, dtype))) << width;
+      ASSERT_EQ(alone, order_of_additions(dense(77, width, dtype, 4))) << width;
+    }
+  }
+}
+
+TEST(RowNormPlan, FewWideRowsSpreadOverTheCard) {
+  const Geometry geometry =
+      make_plan(dense(16, 16384, DType::float32).forward, kCards[0], {}).rows.value().geometry;
+  EXPECT_GE(geometry.row_blocks * geometry.cluster, kCards[0].multiprocessors / 2);
+}
+
+TEST(RowNormPlan, FrozenParametersNeedNoWorkspace) {
+  RowNormBackward args = dense(16384, 4096, DType::bfloat16).backward;
+  EXPECT_GT(make_plan(args, kCards[0], {}).workspace_bytes(), 0);
+  args.grad_weight = args.grad_bias = {};
+  EXPECT_EQ(make_plan(args, kCards[0], {}).workspace_bytes(), 0);
+}
+
+TEST(TanimotoPlan, EveryProblemHasOneOnEveryCard) {
+  std::mt19937 random(1);
+  for (int i = 0; i < 20000 && !HasFailure(); ++i) {
+    const RowNormForward shape = random_problem(random).forward;
+    for (const Card& card : kCards) {
+      for (const TanimotoPlan& plan :
+           {make_plan(TanimotoForward{shape.rows, shape.width, shape.input}, card, {}),
+            make_plan(TanimotoBackward{shape.rows, shape.width, shape.input}, card, {})}) {
+        EXPECT_GE(std::int64_t{plan.piece_width} * plan.geometry.pieces, shape.width);
+        EXPECT_LT(std::int64_t{plan.piece_width} * (plan.geometry.pieces - 1), shape.width);
+        EXPECT_GE(plan.geometry.row_blocks * plan.geometry.teams, shape.rows);
+      }
+    }
+  }
+}
+
+TEST(Forced, ReadsNamesAndValues) {
+  const Forced forced = Forced::parse(" packs=2  threads=128");
+  EXPECT_EQ(forced.packs, 2);
+  EXPECT_EQ(forced.threads, 128);
+  EXPECT_FALSE(forced.teams);
+  for (const char* wrong : {"packs", "packs=", "packs=0", "packs=2x", "colour=1"}) {
+    EXPECT_THROW(Forced::parse(wrong), std::invalid_argument) << wrong;
+  }
+}
+
+}  // namespace
+}  // namespace foldnorm::plan
