@@ -1,9 +1,11 @@
 #include "core.h"
 
 #include <ATen/Parallel.h>
+#include <sys/mman.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <limits>
+#include <memory>
 
 namespace foldnorm::binding {
 namespace {
@@ -11,6 +13,20 @@ namespace {
 void on_torch_threads(std::int64_t count,
                       const std::function<void(std::int64_t, std::int64_t)>& body) {
   at::parallel_for(0, count, 1, body);
+}
+
+// A large result is fresh memory, and faulting it in 4 KiB at a time takes longer than the kernel.
+void ask_for_huge_pages([[maybe_unused]] const Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kHugePage = 2 << 20;
+  if (tensor.nbytes() < 2 * kHugePage) return;
+  void* start = tensor.mutable_data_ptr();
+  std::size_t bytes = tensor.nbytes();
+  if (std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kHugePage * kHugePage,
+            MADV_HUGEPAGE);  // only advice, so failure is fine
+  }
+#endif
 }
 
 // A run of dimensions that one stride walks through.
@@ -107,7 +123,9 @@ InputRows::InputRows(const Tensor& tensor, std::int64_t dims) {
 }
 
 Tensor allocate(c10::SymIntArrayRef sizes, const Tensor& beside, at::ScalarType dtype) {
-  return at::empty_symint(sizes, beside.options().dtype(dtype));
+  Tensor tensor = at::empty_symint(sizes, beside.options().dtype(dtype));
+  if (tensor.is_cpu()) ask_for_huge_pages(tensor);
+  return tensor;
 }
 
 Rows output_rows(const Tensor& tensor, std::int64_t width) {

@@ -69,8 +69,7 @@ void run_beside(const Tensor& beside, const Args& args, Direction direction) {
   }
   const std::size_t bytes = workspace_bytes(args, context);
   if (bytes == 0) return run(args, context);
-  const Tensor workspace =
-      at::empty({static_cast<std::int64_t>(bytes)}, beside.options().dtype(at::kByte));
+  const Tensor workspace = allocate({static_cast<std::int64_t>(bytes)}, beside, at::kByte);
   run(args, context, {static_cast<std::byte*>(workspace.mutable_data_ptr()), bytes});
 }
 

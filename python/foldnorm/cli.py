@@ -19,7 +19,10 @@ def _build_command(_: argparse.Namespace) -> int:
 
 
 def _info_command(_: argparse.Namespace) -> int:
-    cuda_version, architectures, instruction_set = _binding.load().build_info()
+    try:
+        cuda_version, architectures, instruction_set = _binding.load().build_info()
+    except ValueError as error:
+        raise UsageError(str(error).removeprefix("foldnorm: ")) from error
     facts = {
         "foldnorm": foldnorm.__version__,
         "PyTorch": torch.__version__,

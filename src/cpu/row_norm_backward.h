@@ -4,14 +4,32 @@
 
 namespace foldnorm::cpu::FOLDNORM_ISA {
 
+// One slab's sums of the parameter gradients. Either may be absent.
+struct SlabSums {
+  float* for_weight = nullptr;
+  float* for_bias = nullptr;
+
+  template <class V>
+  FOLDNORM_INLINE void add(std::int64_t i, const V& z, const V& grad) const {
+    constexpr DType kFloat = DType::float32;
+    if (for_weight != nullptr)
+      store(for_weight, kFloat, i, load<V>(for_weight, kFloat, i) + grad * z);
+    if (for_bias != nullptr) store(for_bias, kFloat, i, load<V>(for_bias, kFloat, i) + grad);
+  }
+
+  void clear(Range columns) const {
+    for (float* sums : {for_weight, for_bias}) {
+      if (sums != nullptr) std::memset(sums + columns.begin, 0, columns.size() * sizeof(float));
+    }
+  }
+};
+
 template <class Math, class DTypes>
 struct RowNormBackwardOp {
   using Statistic = typename Math::template GradientSums<>;
 
-  const RowNormBackward& args;
-  // One slab's sums of the parameter gradients. If either is there, map() adds to it.
-  float* weight_sums = nullptr;
-  float* bias_sums = nullptr;
+  RowNormBackward args;
+  SlabSums slab = {};  // map() adds to them
 
   // The normalized input and the scaled gradient of a row.
   struct Terms {
@@ -27,8 +45,7 @@ struct RowNormBackwardOp {
     }
 
     template <class V>
-    [[nodiscard]] FOLDNORM_INLINE V g(std::int64_t i) const {
-      const V grad = grad_output.template get<V>(i);
+    [[nodiscard]] FOLDNORM_INLINE V scaled(const V& grad, std::int64_t i) const {
       return weight ? grad * (weight.template get<V>(i) + offset) : grad;
     }
   };
@@ -42,7 +59,8 @@ struct RowNormBackwardOp {
     constexpr int N = Math::kGradientSums;
     const Terms terms = terms_of(row);
     return sum_columns<N>(columns, [&]<class V>(Sums<N, V>& sums, std::int64_t i) FOLDNORM_LAMBDA {
-      Math::add_gradient(sums, terms.template z<V>(i), terms.template g<V>(i));
+      Math::add_gradient(sums, terms.template z<V>(i),
+                         terms.scaled(terms.grad_output.template get<V>(i), i));
     });
   }
 
@@ -51,53 +69,48 @@ struct RowNormBackwardOp {
     const auto grad_sum = row_of<DTypes>(args.grad_sum, row);
     const auto grad_input = row_of<DTypes>(args.grad_input, row);
     const auto grad_residual = row_of<DTypes>(args.grad_residual, row);
+    const SlabSums sums = slab;
     const float inverse_width = inverse_of(args.width);
     // A lone element's gradient cancels exactly, but not once a product is fused into the
     // difference.
     const float rstd = Math::kCentered && args.width == 1 ? 0.0F : terms.scale.rstd;
     for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
-      V grad = Math::input_gradient(terms.template z<V>(i), terms.template g<V>(i), total,
-                                    inverse_width, rstd);
+      const V z = terms.template z<V>(i);
+      const V incoming = terms.grad_output.template get<V>(i);
+      V grad = Math::input_gradient(z, terms.scaled(incoming, i), total, inverse_width, rstd);
+      sums.add(i, z, incoming);
       if (grad_sum) grad += grad_sum.template get<V>(i);
       if (grad_input) grad_input.set(i, grad);
       if (grad_residual) grad_residual.set(i, grad);
     });
-    if (weight_sums != nullptr || bias_sums != nullptr) add_to_sums(row, columns);
   }
 
   FOLDNORM_INLINE void add_to_sums(std::int64_t row, Range columns) const {
     const Terms terms = terms_of(row);
-    const Row<SameDType<DType::float32>, float> for_weight = {weight_sums, DType::float32};
-    const Row<SameDType<DType::float32>, float> for_bias = {bias_sums, DType::float32};
+    const SlabSums sums = slab;
     for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
-      const V grad = terms.grad_output.template get<V>(i);
-      if (for_weight)
-        for_weight.set(i, for_weight.template get<V>(i) + grad * terms.template z<V>(i));
-      if (for_bias) for_bias.set(i, for_bias.template get<V>(i) + grad);
+      sums.add(i, terms.template z<V>(i), terms.grad_output.template get<V>(i));
     });
-  }
-
-  void clear_sums(Range columns) const {
-    for (float* sums : {weight_sums, bias_sums}) {
-      if (sums != nullptr) std::memset(sums + columns.begin, 0, columns.size() * sizeof(float));
-    }
   }
 };
 
 // `sums` is [slab][column].
 inline void sum_slabs(const float* sums, std::int64_t slabs, std::int64_t width,
                       const Vector& gradient, ParallelFor parallel_for) {
+  constexpr std::int64_t kInOneSum = 32;  // more would cost accuracy
   if (gradient.data == nullptr) return;
   share_out(parallel_for, ceil_div(width, kLanes), slabs * kLanes, [&](Range vectors) {
     const Range columns = {vectors.begin * kLanes, run_of(vectors.end - 1, kLanes, width).end};
-    for_each_column(columns, [&]<class V>(V, std::int64_t i) {
-      const auto total = fold_pairwise({0, slabs}, 32, [&](Range some) {
+    for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
+      const auto sum_of = [&](Range some) FOLDNORM_LAMBDA {
         Sums<1, V> part = {};
         for (std::int64_t slab = some.begin; slab < some.end; ++slab) {
           part.value[0] += load<V>(sums + slab * width, DType::float32, i);
         }
         return part;
-      });
+      };
+      const auto total =
+          slabs <= kInOneSum ? sum_of({0, slabs}) : fold_pairwise({0, slabs}, kInOneSum, sum_of);
       store(gradient.data, gradient.dtype, i, total.value[0]);
     });
   });
@@ -114,17 +127,20 @@ void run_backward(const RowNormBackward& args, const plan::CpuPlan& plan, Parall
 
   auto* weight_sums = reinterpret_cast<float*>(workspace + plan.partials_bytes);
   float* bias_sums = weight_sums + (args.grad_weight.data != nullptr ? plan.slabs * width : 0);
+  const auto op_for = [&](std::int64_t slab) {
+    return Op{args,
+              {args.grad_weight.data != nullptr ? weight_sums + slab * width : nullptr,
+               args.grad_bias.data != nullptr ? bias_sums + slab * width : nullptr}};
+  };
   const std::int64_t tile =
       plan.gradients_with_rows || width < plan::kCpuTile ? width : plan::kCpuTile;
   const std::int64_t tiles = ceil_div(width, tile);
   share_out(parallel_for, plan.slabs * tiles, plan.slab_rows * tile, [&](Range tasks) {
     for (std::int64_t task = tasks.begin; task < tasks.end; ++task) {
-      const std::int64_t slab = task / tiles;
-      const Range rows = run_of(slab, plan.slab_rows, args.rows);
+      const Op op = op_for(task / tiles);
+      const Range rows = run_of(task / tiles, plan.slab_rows, args.rows);
       const Range columns = run_of(task % tiles, tile, width);
-      const Op op = {args, args.grad_weight.data != nullptr ? weight_sums + slab * width : nullptr,
-                     args.grad_bias.data != nullptr ? bias_sums + slab * width : nullptr};
-      op.clear_sums(columns);
+      op.slab.clear(columns);
       if (plan.gradients_with_rows) {
         fold_and_map_rows(op, rows, width);
       } else {

@@ -6,7 +6,8 @@ namespace foldnorm::cpu::FOLDNORM_ISA {
 
 template <class Math, class DTypes>
 struct RowNormForwardOp {
-  const RowNormForward& args;
+  RowNormForward args;
+  float inverse_width = inverse_of(args.width);
 
   [[nodiscard]] FOLDNORM_INLINE auto normalized(std::int64_t row) const {
     return row_of<DTypes>(args.sum.data != nullptr ? as_const(args.sum) : args.input, row);
@@ -53,7 +54,7 @@ struct RowNormForwardOp {
 
   FOLDNORM_INLINE void map(std::int64_t row, Range columns,
                            const typename Math::Statistic& total) const {
-    const RowScale scale = Math::scale(total, inverse_of(args.width), args.eps);
+    const RowScale scale = Math::scale(total, inverse_width, args.eps);
     if (columns.begin == 0) Math::save(args, row, scale);
     const auto x = normalized(row);
     const auto weight = row_of<DTypes>(as_row(args.weight), 0);

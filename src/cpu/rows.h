@@ -23,6 +23,7 @@ FOLDNORM_INLINE Range run_of(std::int64_t index, std::int64_t length, std::int64
 template <class Body>
 FOLDNORM_INLINE void for_each_column(Range columns, Body body) {
   std::int64_t i = columns.begin;
+#pragma GCC unroll 2
   for (; i + kLanes <= columns.end; i += kLanes) body(Floats{}, i);
   for (; i < columns.end; ++i) body(0.0F, i);
 }
@@ -90,11 +91,13 @@ void for_each_piece(std::int64_t rows, std::int64_t width, const plan::CpuPlan& 
 template <class Op>
 FOLDNORM_INLINE auto fold_columns(const Op& op, std::int64_t row, Range columns) {
   if (columns.size() <= plan::kCpuTile) return op.fold(row, columns);
-  return fold_pairwise(columns, plan::kCpuTile, [&](Range tile) { return op.fold(row, tile); });
+  return fold_pairwise(columns, plan::kCpuTile,
+                       [op, row](Range tile) { return op.fold(row, tile); });
 }
 
 template <class Op>
-void fold_and_map_rows(const Op& op, Range rows, std::int64_t width) {
+void fold_and_map_rows(const Op& shared, Range rows, std::int64_t width) {
+  const Op op = shared;  // no store can reach a local copy, so its fields stay in registers
   // A fold is one long chain of dependent steps. Short rows go a few at a time to overlap theirs.
   constexpr std::int64_t kTogether = 8;
   const std::int64_t together = width * kTogether <= plan::kCpuTile ? kTogether : 1;

@@ -58,16 +58,44 @@ FOLDNORM_INLINE void store_halves(std::uint16_t* to, const Bits& bits) {
   if constexpr (std::is_arithmetic_v<Bits>) {
     *to = static_cast<std::uint16_t>(bits);
   } else {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    // The library's narrowing store does not know that the upper halves are zero.
-    const auto wide = static_cast<__m256i>(bits);
-    _mm_storeu_si128(
-        reinterpret_cast<__m128i*>(to),
-        _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)));
-#else
     bits.copy_to(to, stdx::element_aligned);
-#endif
   }
+}
+
+// With AVX2, byte shuffles take a third fewer instructions than widening and narrowing.
+template <class V>
+FOLDNORM_INLINE V load_bfloat16(const std::uint16_t* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (!std::is_same_v<V, float>) {
+    const __m256i twice =
+        _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+    const __m256i to_upper_halves = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706,
+                                                      -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
+    return V(_mm256_castsi256_ps(_mm256_shuffle_epi8(twice, to_upper_halves)));
+  }
+#endif
+  return same_bits<V>(BitsOf<V>(load_halves<V>(from) << 16));
+}
+
+// A NaN needs its own test, since its payload could carry into the sign.
+template <class V>
+FOLDNORM_INLINE void store_bfloat16(std::uint16_t* to, const V& value) {
+  using Bits = BitsOf<V>;
+  const auto bits = same_bits<Bits>(value);
+  const Bits rounded = bits + 0x7fffU + (bits >> 16 & 1U);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (!std::is_same_v<V, float>) {
+    const auto floats = static_cast<__m256>(value);
+    const __m256i nan = _mm256_castps_si256(_mm256_cmp_ps(floats, floats, _CMP_UNORD_Q));
+    const __m256i upper_halves =
+        _mm256_shuffle_epi8(_mm256_or_si256(static_cast<__m256i>(rounded), nan),
+                            _mm256_set1_epi64x(0x0f0e0b0a07060302));
+    const __m128i packed = _mm_blend_epi32(_mm256_castsi256_si128(upper_halves),
+                                           _mm256_extracti128_si256(upper_halves, 1), 0b1100);
+    return _mm_storeu_si128(reinterpret_cast<__m128i*>(to), packed);
+  }
+#endif
+  store_halves(to, choose((bits & 0x7fffffffU) > 0x7f800000U, Bits(0x7fc0U), Bits(rounded >> 16)));
 }
 
 template <class V>
@@ -128,7 +156,7 @@ FOLDNORM_INLINE void store_float16(std::uint16_t* to, const V& value) {
 template <class V>
 FOLDNORM_INLINE V load(const void* from, DType dtype, std::int64_t i) {
   const auto* halves = static_cast<const std::uint16_t*>(from) + i;
-  if (dtype == DType::bfloat16) return same_bits<V>(BitsOf<V>(load_halves<V>(halves) << 16));
+  if (dtype == DType::bfloat16) return load_bfloat16<V>(halves);
   if (dtype == DType::float16) return load_float16<V>(halves);
   if constexpr (std::is_same_v<V, float>) {
     return static_cast<const float*>(from)[i];
@@ -142,11 +170,7 @@ template <class V>
 FOLDNORM_INLINE void store(void* to, DType dtype, std::int64_t i, const V& value) {
   auto* halves = static_cast<std::uint16_t*>(to) + i;
   if (dtype == DType::bfloat16) {
-    using Bits = BitsOf<V>;
-    const auto bits = same_bits<Bits>(value);
-    const Bits rounded = (bits + 0x7fffU + (bits >> 16 & 1U)) >> 16;
-    // A NaN's payload could carry into the sign.
-    store_halves(halves, choose((bits & 0x7fffffffU) > 0x7f800000U, Bits(0x7fc0U), rounded));
+    store_bfloat16(halves, value);
   } else if (dtype == DType::float16) {
     store_float16(halves, value);
   } else if constexpr (std::is_same_v<V, float>) {

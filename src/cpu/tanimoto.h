@@ -6,7 +6,7 @@ namespace foldnorm::cpu::FOLDNORM_ISA {
 
 template <class DTypes>
 struct TanimotoForwardOp {
-  const TanimotoForward& args;
+  TanimotoForward args;
 
   [[nodiscard]] FOLDNORM_INLINE Sums<3> fold(std::int64_t row, Range columns) const {
     const auto x = row_of<DTypes>(args.x, row);

@@ -28,6 +28,7 @@ CpuPlan make_cpu_plan(const RowNormBackward& args) {
   if (parameter_gradients(args) == 0) return plan;
   // Fewer rows and the sums' own traffic shows; more and float32 sums lose accuracy.
   plan.slab_rows = std::clamp<std::int64_t>(args.rows / kEnoughTasks, 32, 512);
+  plan.slab_rows = std::clamp<std::int64_t>(args.rows, 1, plan.slab_rows);
   plan.slabs = ceil_div(args.rows, plan.slab_rows);
   plan.gradients_with_rows = wants_input_gradient(args) && plan.slabs >= 8;
   plan.gradients_bytes = parameter_gradients(args) * plan.slabs * args.width * sizeof(float);

@@ -74,7 +74,7 @@ class Measurement:
         self._modes = modes
         self._device = device
         self._result = Result(case, {mode: {} for mode in modes})
-        self._providers: dict[str, Provider] = {}
+        self._providers: dict[str, dict[str, Provider]] = {mode: {} for mode in modes}
 
         torch.manual_seed(0)
         inputs, gradients = case.inputs(device), case.output_gradients(device)
@@ -84,7 +84,7 @@ class Measurement:
                 if provider := providers.make(name, case, device):
                     for mode in modes:
                         self._check(step(provider, mode, inputs, gradients), expected)
-                    self._providers[name] = provider
+                        self._providers[mode][name] = provider
             except Exception as error:  # a peer may refuse a shape in any way
                 self._result.failures[name] = f"{type(error).__name__}: {error}".splitlines()[0][
                     :200
@@ -120,7 +120,7 @@ class Measurement:
         ]
         for mode, times in self._result.microseconds.items():
             times["floor"] = floor[mode]
-            for name, provider in self._providers.items():
+            for name, provider in self._providers[mode].items():
                 times[name] = timer.microseconds(
                     [partial(step, provider, mode, *each) for each in sets]
                 )
@@ -130,8 +130,12 @@ class Measurement:
         for mode, times in self._result.microseconds.items():
             calls = [
                 partial(step, provider, mode, inputs, gradients)
-                for provider in self._providers.values()
+                for provider in self._providers[mode].values()
             ]
             times.update(
-                zip(self._providers, timing.wall_microseconds(calls, self._device), strict=True)
+                zip(
+                    self._providers[mode],
+                    timing.wall_microseconds(calls, self._device),
+                    strict=True,
+                )
             )

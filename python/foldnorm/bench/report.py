@@ -38,7 +38,7 @@ def _row(result: Result, mode: str, peers: Sequence[str]) -> dict[str, str]:
             target = TARGETS[result.case][MODES.index(mode)]
             row["target"] = f"{target} {'met' if ours <= target * times['floor'] else 'missed'}"
     for peer in peers:
-        row[peer] = "failed" if peer in result.failures else figure(times.get(peer))
+        row[peer] = figure(times.get(peer)) or ("failed" if peer in result.failures else "")
     if peers:
         best = min((times[peer] for peer in peers if peer in times), default=None)
         row["best peer / ours"] = f"{best / ours:.2f}" if best and ours else ""
