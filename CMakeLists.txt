@@ -55,8 +55,8 @@ if(FOLDNORM_CUDA_VERSION)
   target_sources(foldnorm PRIVATE
     src/cuda/row_norm_staged_backward.cu src/cuda/row_norm_staged_forward.cu
     src/cuda/row_norm_direct_backward.cu src/cuda/row_norm_direct_forward.cu
-    src/cuda/row_norm_shifted_forward.cu src/cuda/row_norm.cu
-    src/cuda/tanimoto.cu src/cuda/floor.cu src/cuda/device.cu)
+    src/cuda/row_norm_shifted_forward.cu src/cuda/row_norm_even_forward.cu
+    src/cuda/row_norm.cu src/cuda/tanimoto.cu src/cuda/floor.cu src/cuda/device.cu)
 else()
   target_sources(foldnorm PRIVATE src/cuda/absent.cpp)
 endif()

@@ -77,20 +77,21 @@ void layer_norm_in_place(Tensor& input, c10::SymIntArrayRef shape, const MaybeTe
                          const MaybeTensor& bias, double eps) {
   check_row_norm(input, std::nullopt, shape, weight, bias);
   if (input.is_meta()) return;
-  TORCH_CHECK(
-      at::has_internal_overlap(input) != at::MemOverlap::Yes,
-      "foldnorm: layer_norm_ cannot write to input, whose elements share memory; use layer_norm");
   const std::int64_t dims = std::ssize(shape);
   const auto aliases_input = [&](const MaybeTensor& parameter) {
     return present(parameter) && parameter->is_alias_of(input);
   };
   const auto rows = kernels_serve(input, weight, bias) ? rows_in_place(input, dims) : std::nullopt;
+  const Matrix matrix(input, dims);
+  const bool rows_overlap = rows && matrix.rows > 1 && rows->stride < matrix.width;
+  TORCH_CHECK(
+      !rows_overlap && at::has_internal_overlap(input) != at::MemOverlap::Yes,
+      "foldnorm: layer_norm_ cannot write to input, whose elements share memory; use layer_norm");
   if (!rows || rows->group_rows != 0 || aliases_input(weight) || aliases_input(bias)) {
     input.copy_(
         row_norm(input, std::nullopt, shape, weight, bias, eps, true, 0, input.scalar_type())[0]);
     return;
   }
-  const Matrix matrix(input, dims);
   const InputRows scale(weight, dims);
   const InputRows shift(bias, dims);
   run_beside(input,

@@ -7,6 +7,26 @@
 
 namespace foldnorm::cuda {
 
+// Whether this block brings the parameters into L2 while all rows load. If every block did, they
+// would all queue at the same few lines.
+__device__ __forceinline__ bool warms_cache() { return blockIdx.x == 0; }
+
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Where registers are short, a row stays packed and is unpacked anew for each pass.
+template <DType D, int K>
+__device__ __forceinline__ void unpack_again(Pack<D> (&packs)[K], float* values) {
+  if constexpr (kSizeOf<D> < 4) {
+    unrolled<K>([&](int k) {
+      // The assembler would keep the first pass's values, unless the words seem to change.
+      for (std::uint32_t& word : packs[k].word) word = computed_once(word + blockIdx.z);
+      packs[k].unpack(values + k * kPackElements<D>);
+    });
+  }
+}
+
 // A thread's share of its team's row. The grid is row blocks by pieces.
 template <DType D, int K>
 class DirectRow : public PackSlice<kPackElements<D>, K, int> {
@@ -25,14 +45,12 @@ class DirectRow : public PackSlice<kPackElements<D>, K, int> {
     return computed_once(address(rows, index, this->first, kSizeOf<D>));
   }
 
-  // Zeros for a pack outside the row.
-  __device__ __forceinline__ Pack<D> load(const char* from_start, int k) const {
-    return this->has_pack(k) ? Pack<D>::stream(from_start + bytes_to<D>(k)) : Pack<D>{};
-  }
-
+  // Packs outside the row are zeros.
   __device__ __forceinline__ void load(const ConstRows& from, Pack<D> (&packs)[K]) const {
     const char* from_start = start(from);
-    unrolled<K>([&](int k) { packs[k] = load(from_start, k); });
+    unrolled<K>([&](int k) {
+      packs[k] = this->has_pack(k) ? Pack<D>::stream(from_start + bytes_to<D>(k)) : Pack<D>{};
+    });
   }
 
   // Writes pack_of(k) for each pack.
@@ -56,14 +74,10 @@ class DirectRow : public PackSlice<kPackElements<D>, K, int> {
     return static_cast<const char*>(vector.data) + std::size_t{column_of(k)} * kSizeOf<P>;
   }
 
-  // Has the first block bring a parameter into L2 while all rows load. If every block asked, they
-  // would all queue at the same few lines.
   template <DType P>
   __device__ __forceinline__ void warm_cache(const ConstVector& vector) const {
-    if (blockIdx.x != 0 || vector.data == nullptr) [[likely]]
-      return;
-    this->for_each_pack(
-        [&](int k) { asm volatile("prefetch.global.L2 [%0];" ::"l"(parameter<P>(vector, k))); });
+    if (warms_cache() && vector.data != nullptr)
+      unrolled<K>([&](int k) { prefetch(parameter<P>(vector, k)); });
   }
 
   std::int64_t index;

@@ -58,28 +58,19 @@ __global__ void __launch_bounds__(1024)
   }
 }
 
-Order order_if_possible(const plan::RowNormPlan& plan, Order order) {
-  return plan.overlaps_launches ? order : Order::first;
-}
-
 // Folds split rows into their totals, and returns the step that maps them. The fold runs in the
 // opposite direction, so that the map starts on what L2 still holds.
 template <class Statistic, class Args>
 StagedStep fold_split_rows(const Args& args, const plan::RowNormPlan& plan, const Context& context,
                            std::byte* workspace) {
-  StagedStep step = {.pass = *plan.rows, .phase = Phase::fold, .statistics = workspace};
+  StagedStep step = {.pass = plan.pass, .phase = Phase::fold, .statistics = workspace};
   step.pass.reversed = !step.pass.reversed;
   launch_staged(args, step, context);
   auto* totals = reinterpret_cast<float4*>(workspace + plan.partials_bytes);
   const Geometry& geometry = step.pass.geometry;
   launch_merge_rows<Statistic>(workspace, args.rows, geometry.pieces * geometry.team_warps(),
                                StoreTotal{totals}, plan.overlaps_launches, context);
-  return {*plan.rows, Phase::map, order_if_possible(plan, Order::after), totals};
-}
-
-RowNormBackward without_parameter_gradients(RowNormBackward args) {
-  args.grad_weight = args.grad_bias = {};
-  return args;
+  return {plan.pass, Phase::map, plan.overlaps_launches, totals};
 }
 
 RowNormBackward without_input_gradient(RowNormBackward args) {
@@ -110,8 +101,9 @@ void run_with_gradients(const RowNormBackward& args, StagedStep step, const plan
 
 void run(const RowNormForward& args, const plan::RowNormPlan& plan, const Context& context,
          std::byte* workspace) {
-  const plan::RowPass& pass = *plan.rows;
+  const plan::RowPass& pass = plan.pass;
   if (pass.skeleton == plan::Skeleton::direct) return launch_direct(args, pass, context);
+  if (pass.skeleton == plan::Skeleton::even) return launch_even(args, pass, context);
   if (pass.skeleton == plan::Skeleton::shifted) return launch_shifted(args, pass, context);
   if (!pass.geometry.split()) return launch_staged(args, {.pass = pass}, context);
 
@@ -130,25 +122,23 @@ void run(const RowNormForward& args, const plan::RowNormPlan& plan, const Contex
 
 void run(const RowNormBackward& args, const plan::RowNormPlan& plan, const Context& context,
          std::byte* workspace) {
-  if (plan.rows) {
-    if (plan.rows->skeleton == plan::Skeleton::direct)
-      return launch_direct(args, *plan.rows, plan.column_blocks, context);
-    StagedStep step = {.pass = *plan.rows};
-    if (step.pass.geometry.split()) {
-      with_norm(args.norm, [&](auto math) {
-        using Statistic = typename decltype(math)::template GradientSums<>;
-        step = fold_split_rows<Statistic>(without_input_gradient(without_parameter_gradients(args)),
-                                          plan, context, workspace);
-      });
-    }
-    if (!plan.columns) return run_with_gradients(args, step, plan, context, workspace);
-    launch_staged(without_parameter_gradients(args), step, context);
+  if (plan.pass.skeleton == plan::Skeleton::direct)
+    return launch_direct(args, plan.pass, plan.column_blocks, context);
+  if (!wants_input_gradient(args) || args.rows == 0) {
+    RowNormBackward summing = without_input_gradient(args);
+    summing.weight = {};
+    return run_with_gradients(summing, {plan.pass, Phase::map}, plan, context, workspace);
   }
-  if (!plan.columns) return;
-  RowNormBackward summing = without_input_gradient(args);
-  summing.weight = {};
-  const Order order = plan.rows ? order_if_possible(plan, Order::beside) : Order::first;
-  run_with_gradients(summing, {*plan.columns, Phase::map, order}, plan, context, workspace);
+  StagedStep step = {.pass = plan.pass};
+  if (plan.pass.geometry.split()) {
+    RowNormBackward folding = without_input_gradient(args);
+    folding.grad_weight = folding.grad_bias = {};
+    with_norm(args.norm, [&](auto math) {
+      step = fold_split_rows<typename decltype(math)::template GradientSums<>>(folding, plan,
+                                                                               context, workspace);
+    });
+  }
+  run_with_gradients(args, step, plan, context, workspace);
 }
 
 }  // namespace foldnorm::cuda

@@ -7,25 +7,31 @@ namespace {
 template <DType D, int K>
 __device__ __forceinline__ void add_residual(const RowNormForward& args, const DirectRow<D, K>& row,
                                              Pack<D> (&input)[K]) {
-  // Four packs at a time, which is what the registers hold beside the row.
-  constexpr int kAtOnce = K < 4 ? K : 4;
-  const char* residual = row.start(args.residual);
-  unrolled<K / kAtOnce>([&](int part) {
-    Pack<D> added[kAtOnce];
-    unrolled<kAtOnce>([&](int k) { added[k] = row.load(residual, part * kAtOnce + k); });
-    unrolled<kAtOnce>([&](int k) {
-      Pack<D>& own = input[part * kAtOnce + k];
-      float sum[kPackElements<D>];
-      own.for_each(0, [&](int j, float value) { sum[j] = value + added[k][j]; });
-      own = Pack<D>::round(sum);
-    });
+  Pack<D> residual[K];
+  row.load(args.residual, residual);
+  row.store(args.sum, [&](int k) {
+    float sum[kPackElements<D>];
+    input[k].for_each(0, [&](int j, float value) { sum[j] = value + residual[k][j]; });
+    input[k] = Pack<D>::round(sum);
+    return input[k];
   });
-  row.store(args.sum, [&](int k) { return input[k]; });
+}
+
+// What leaves room for the variant's blocks. The largest needs a few more to hold float32
+// parameters beside a 16-bit row, and below sm_90.
+template <DType D, DType P>
+constexpr int registers_for(plan::Variant variant) {
+#if __CUDA_ARCH__ >= 900
+  const bool tight = kSizeOf<P> > kSizeOf<D>;
+#else
+  const bool tight = kSizeOf<D> == 2;
+#endif
+  const int even_share = 65536 / (variant.max_threads * variant.blocks);
+  return std::min(even_share + (tight && variant.holds == 4 && variant.blocks > 1 ? 8 : 0), 255);
 }
 
 template <class Math, DType D, DType P, int kIndex>
-__global__ void __launch_bounds__(plan::kDirectForward[kIndex].max_threads,
-                                  plan::kDirectForward[kIndex].blocks)
+__global__ void __maxnreg__((registers_for<D, P>(plan::kDirectForward[kIndex])))
     direct_forward(const __grid_constant__ RowNormForward args, int packs, float inverse_width,
                    bool usual) {
   constexpr plan::Variant kVariant = plan::kDirectForward[kIndex];
@@ -42,17 +48,8 @@ __global__ void __launch_bounds__(plan::kDirectForward[kIndex].max_threads,
 
   float x[K * N];
   unrolled<K>([&](int k) { input[k].unpack(x + k * N); });
-  // Where registers are short, the row stays packed and is unpacked anew for each pass.
-  const auto unpack_again_if = [&](bool needed) {
-    if (!needed || kSizeOf<D> == 4) return;
-    unrolled<K>([&](int k) {
-      for (std::uint32_t& word : input[k].word) word = computed_once(word);
-      input[k].unpack(x + k * N);
-    });
-  };
-  const auto own = fold_slice<Math>(row, x, [&] { unpack_again_if(K > 4); });
-  const RowScale scale = Math::scale(fold(own), inverse_width, args.eps);
-  unpack_again_if(K > 4 || (kSizeOf<P> > kSizeOf<D> && !kVariant.preloads));
+  const RowScale scale = Math::scale(fold(fold_slice<Math>(row, x)), inverse_width, args.eps);
+  if constexpr (kSizeOf<P> > kSizeOf<D> && !kVariant.preloads) unpack_again(input, x);
 
   const auto map = [&](auto affine) {
     row.store(args.output, [&](int k) {
@@ -62,7 +59,7 @@ __global__ void __launch_bounds__(plan::kDirectForward[kIndex].max_threads,
       return Pack<D>::round(y);
     });
   };
-  if (usual) [[likely]] {
+  if (usual) {  // a tenth fewer instructions
     map([&](int k, float* y) {
       const auto weights = weight[k];
       const auto biases = Math::kCentered ? bias[k] : decltype(weights)::filled(kNoBias);
@@ -82,14 +79,12 @@ __global__ void __launch_bounds__(plan::kDirectForward[kIndex].max_threads,
 }  // namespace
 
 void launch_direct(const RowNormForward& args, const plan::RowPass& pass, const Context& context) {
-  // What a module has by default takes a tenth fewer instructions than the general form.
-  const bool usual = args.weight.data != nullptr && args.weight_offset == 0 &&
-                     (args.bias.data != nullptr) == (args.norm == Norm::layer);
   with_direct_kernel<plan::kDirectForward.size()>(
       args, pass, [&](auto math, auto data, auto parameters, auto index) {
         launch<direct_forward<decltype(math), decltype(data)::value, decltype(parameters)::value,
-                              decltype(index)::value>>(
-            direct_launch(pass), context, args, pass.geometry.packs, inverse_of(args.width), usual);
+                              decltype(index)::value>>(direct_launch(pass), context, args,
+                                                       pass.geometry.packs, inverse_of(args.width),
+                                                       plan::has_usual_parameters(args));
       });
 }
 

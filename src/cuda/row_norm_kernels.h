@@ -11,16 +11,10 @@ enum class Phase : std::uint8_t {
   map,    // only map: each row's total comes from `statistics`, if it is needed
 };
 
-enum class Order : std::uint8_t {
-  first,   // the first kernel of a call, or any on a card that cannot overlap launches
-  after,   // needs what the previous kernel writes
-  beside,  // independent of the previous kernel
-};
-
 struct StagedStep {
   plan::RowPass pass;
   Phase phase = Phase::whole;
-  Order order = Order::first;
+  bool overlaps = false;  // with the call's previous kernel
   void* statistics = nullptr;
   float* partial_gradients =
       nullptr;  // [parameter][row block][column], if there are several blocks
@@ -29,6 +23,7 @@ struct StagedStep {
 void launch_direct(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
 void launch_direct(const RowNormBackward& args, const plan::RowPass& pass,
                    plan::ColumnBlocks column_blocks, const Context& context);
+void launch_even(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
 void launch_shifted(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
 void launch_staged(const RowNormForward& args, const StagedStep& step, const Context& context);
 void launch_staged(const RowNormBackward& args, const StagedStep& step, const Context& context);

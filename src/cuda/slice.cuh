@@ -28,6 +28,18 @@ __device__ __forceinline__ void unrolled(Body body) {
   for (int i = 0; i < kCount; ++i) body(i);
 }
 
+// Each pack is a chain of additions of its own.
+template <int N, int K, int kSums, class Add, class HasPack>
+__device__ __forceinline__ Sums<kSums> sum_packs(Add add, HasPack has_pack) {
+  Sums<kSums> total = {};
+  unrolled<K>([&](int k) {
+    Sums<kSums> part = {};
+    unrolled<N>([&](int j) { add(part, k * N + j); });
+    if (has_pack(k)) total = merge(total, part);
+  });
+  return total;
+}
+
 // For a width of whole packs: up to K packs of N elements, a warp's worth of packs apart.
 template <int N, int K, class Column = std::int64_t>
 struct PackSlice {
@@ -71,16 +83,10 @@ struct PackSlice {
     for_each_pack([&](int k) { unrolled<N>([&](int j) { body(k * N + j, k * step + j); }); });
   }
 
-  // What add(sums, i) adds up over the elements inside the row. Each pack is a chain of its own.
+  // What add(sums, i) adds up over the elements inside the row.
   template <int kSums, class Add>
   __device__ __forceinline__ Sums<kSums> sum(Add add) const {
-    Sums<kSums> total = {};
-    unrolled<K>([&](int k) {
-      Sums<kSums> part = {};
-      unrolled<N>([&](int j) { add(part, k * N + j); });
-      if (has_pack(k)) total = merge(total, part);
-    });
-    return total;
+    return sum_packs<N, K, kSums>(add, [&](int k) { return has_pack(k); });
   }
 };
 

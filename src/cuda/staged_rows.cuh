@@ -9,7 +9,7 @@
 //   load(row, stage)    takes the row from shared memory
 //   fold()                  returns the thread's Statistic
 //   map(row, total, stage)
-//   finish(row_block)       after the last row
+//   finish(piece)           after the last row
 #pragma once
 
 #include "cuda/row_norm_kernels.h"
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const plan::RowPass& pass = step.pass;
   const plan::Staging& staging = pass.staging;
   let_next_kernel_start();
-  if (step.order == Order::after) await_previous_kernel();
+  if (step.overlaps) await_previous_kernel();
 
   const unsigned piece = own_piece(pass);
   const typename Op::Stager::Slice slice(args.width, pass.geometry.packs, piece);
@@ -96,8 +96,6 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     stage = stage + 1 == staging.stages ? 0 : stage + 1;
   }
   op.finish(piece);
-  // Later work waits for this kernel alone, so it must not end before the one beside it.
-  if (step.order == Order::beside) await_previous_kernel();
 }
 
 // Launches Op<Math, Stager> in the variant that the plan chose from one of the two lists.
@@ -110,7 +108,7 @@ void launch_staged_rows(const Args& args, const StagedStep& step, const Context&
                         .block = dim3(geometry.threads, geometry.teams),
                         .cluster = dim3(geometry.cluster),
                         .shared_bytes = pass.shared_bytes,
-                        .overlaps = step.order != Order::first};
+                        .overlaps = step.overlaps};
   const std::int64_t rows_in_turn = geometry.row_blocks * geometry.teams;
   const auto turns = static_cast<int>(ceil_div(args.rows, rows_in_turn));
   const std::int64_t row_step = pass.reversed ? -rows_in_turn : rows_in_turn;

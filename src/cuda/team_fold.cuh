@@ -46,9 +46,13 @@ __device__ __forceinline__ void for_each_distance(int lanes, Step step) {
   }
 }
 
+// Whether all threads of a team hold equally many elements.
+enum class Counts : std::uint8_t { any, equal };
+
 // Folds each group of `lanes` lanes, a power of two. At least its first lane gets the result.
 template <int N>
-__device__ __forceinline__ Sums<N> fold_lanes(Sums<N> sums, int lanes) {
+__device__ __forceinline__ Sums<N> fold_lanes(Sums<N> sums, int lanes,
+                                              bool /*equal_counts*/ = false) {
   for_each_distance(lanes, [&](int distance) {
 #pragma unroll
     for (float& value : sums.value) value += __shfl_xor_sync(kAllLanes, value, distance);
@@ -57,14 +61,12 @@ __device__ __forceinline__ Sums<N> fold_lanes(Sums<N> sums, int lanes) {
 }
 
 // Lanes that hold nothing come last in their group.
-__device__ __forceinline__ Moments fold_lanes(Moments own, int lanes) {
+__device__ __forceinline__ Moments fold_lanes(Moments own, int lanes, bool equal_counts) {
   const auto from = [&](int distance, float count) {
     return Moments{count, __shfl_xor_sync(kAllLanes, own.mean, distance),
                    __shfl_xor_sync(kAllLanes, own.squared_deviations, distance)};
   };
-  int equal_counts;
-  __match_all_sync(kAllLanes, __float_as_uint(own.count), &equal_counts);
-  if (equal_counts != 0) [[likely]] {
+  if (equal_counts) {
     for_each_distance(lanes,
                       [&](int distance) { own = merge_halves(own, from(distance, own.count)); });
   } else {
@@ -73,6 +75,12 @@ __device__ __forceinline__ Moments fold_lanes(Moments own, int lanes) {
     });
   }
   return own;
+}
+
+__device__ __forceinline__ Moments fold_lanes(Moments own, int lanes) {
+  int equal_counts;
+  __match_all_sync(kAllLanes, __float_as_uint(own.count), &equal_counts);
+  return fold_lanes(own, lanes, equal_counts != 0);
 }
 
 // Gives the result of fold_lanes to the whole group. Sums are symmetric, so it has them already.
@@ -106,10 +114,10 @@ class TeamFold {
     if (cluster_ > 1) open_mailboxes(barriers(), is_first_thread());
   }
 
-  template <class Statistic>
+  template <Counts kCounts = Counts::any, class Statistic>
   __device__ __forceinline__ Statistic operator()(Statistic own) {
     int lanes = team_lanes();
-    own = fold_lanes(own, lanes);
+    own = kCounts == Counts::equal ? fold_lanes(own, lanes, true) : fold_lanes(own, lanes);
     if (blockDim.x > kWarp || cluster_ > 1) {
       const int senders = static_cast<int>(blockDim.x) / kWarp * cluster_;
       const float4* slots = exchange(own, senders);
@@ -120,7 +128,8 @@ class TeamFold {
       for (slot += kWarp; slot < senders; slot += kWarp) {
         own = merge(own, from_slot<Statistic>(slots[slot]));
       }
-      own = fold_lanes(own, lanes);
+      own = kCounts == Counts::equal ? fold_lanes(own, lanes, (senders & (lanes - 1)) == 0)
+                                     : fold_lanes(own, lanes);
     }
     return share(own, lanes);
   }

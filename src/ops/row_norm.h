@@ -46,7 +46,8 @@ struct RowNorm {
     }
   }
 
-  static FOLDNORM_INLINE void save(const RowNormForward& args, std::int64_t row, RowScale scale) {
+  template <class Args>
+  static FOLDNORM_INLINE void save(const Args& args, std::int64_t row, RowScale scale) {
     if (kCentered && args.mean != nullptr) args.mean[row] = scale.mean;
     if (args.rstd != nullptr) args.rstd[row] = scale.rstd;
   }

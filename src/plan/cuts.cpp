@@ -8,7 +8,9 @@ namespace {
 // A lane alone on a row would use half of each 32-byte sector that it touches.
 constexpr int kLanesForSectors = 2;
 // Whole-pack rows reach the memory's rate with this many columns on each multiprocessor.
-constexpr double kEnoughColumns = 6144;
+constexpr double kEnoughColumns = 8192;
+// The shortest rows are better off with more lanes each, whose accesses are longer.
+constexpr double kEnoughShortColumns = 6144;
 // Ragged rows are bound by latency instead: a turn takes as long as this many elements more.
 constexpr double kTurnOverhead = 30;
 
@@ -43,7 +45,7 @@ Cut direct_cut(std::int64_t row_packs, int least_threads) {
   const auto cost = [](Cut cut) { return cut.threads * (cut.packs + 1); };
   for (const int packs : {3, 4}) {
     const Cut cut = cut_into(row_packs, 1, packs);
-    if (cut.threads >= std::max(least_threads, kLanesForSectors) && cost(cut) < cost(best))
+    if (cut.threads >= std::max(least_threads, kLanesForSectors) && cost(cut) <= cost(best))
       best = cut;
   }
   return best;
@@ -82,16 +84,16 @@ Cut staged_cut(const RowTraffic& traffic, std::span<const Variant> variants, int
                           ? ragged_cut(traffic, static_cast<int>(pieces), variant.holds)
                           : cut_into(traffic.row_packs(), static_cast<int>(pieces), most_packs);
       const std::int64_t blocks = ceil_div(traffic.row_packs(), cut.packs * cut.threads);
-      if (cut.threads > most_threads ||
-          (!traffic.ragged() && cut.packs > 1 && cut.threads < kLanesForSectors))
-        continue;
+      if (cut.threads > most_threads) continue;
 
       const std::int64_t resident_rows =
           std::int64_t{card.resident_clusters[blocks]} * (most_threads / cut.threads);
       const double columns =
           static_cast<double>(resident_rows * traffic.width) / card.multiprocessors;
-      double score = traffic.ragged() ? columns / (variant.holds + kTurnOverhead)
-                                      : std::min(columns, kEnoughColumns);
+      double score =
+          traffic.ragged()
+              ? columns / (variant.holds + kTurnOverhead)
+              : std::min(columns, traffic.row_packs() <= 16 ? kEnoughShortColumns : kEnoughColumns);
       // A cluster costs a few percent, and more with each warp whose statistic all others merge.
       if (blocks > 1)
         score *= 0.96 - 0.0005 * static_cast<double>(blocks * ceil_div(cut.threads, kWarp));

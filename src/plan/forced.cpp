@@ -23,7 +23,7 @@ constexpr Choice kChoices[] = {
     {"waves", &Forced::waves, 1, 1 << 16}, {"row_blocks", &Forced::row_blocks, 1, 65535},
     {"columns", &Forced::columns, 0, 1},   {"lanes", &Forced::lanes, 1, 512},
     {"reversed", &Forced::reversed, 0, 1}, {"preloads", &Forced::preloads, 0, 1},
-    {"hopper", &Forced::hopper, 0, 1},
+    {"even", &Forced::even, 0, 1},         {"hopper", &Forced::hopper, 0, 1},
 };
 
 void apply(std::string_view word, Forced& forced) {

@@ -11,6 +11,7 @@ namespace foldnorm::plan {
 struct Forced {
   std::optional<int> staged;      // 0: the direct skeleton, where it applies; 1: the staged one
   std::optional<int> preloads;    // direct: 1 loads the parameters before the fold
+  std::optional<int> even;        // 0: not the direct kernel for full threads
   std::optional<int> general;     // 1: the staging that takes any dtypes and alignment
   std::optional<int> packs;       // for each thread and row; elements, if the width is ragged
   std::optional<int> threads;     // for each row, within one block
@@ -20,8 +21,8 @@ struct Forced {
   std::optional<int> stages;      // rows of shared memory for each team
   std::optional<int> waves;       // staged: the grid as a multiple of what runs at once
   std::optional<int> row_blocks;  // staged: the grid's height itself
-  std::optional<int> columns;     // 1: parameter gradients by a pass of their own
-  std::optional<int> lanes;       // threads across a row in that pass
+  std::optional<int> columns;     // backward: 1 is the direct kernel, with blocks that sum columns
+  std::optional<int> lanes;       // threads across a row in those blocks
   std::optional<int> reversed;    // staged, and Tanimoto's backward: 1 starts at the last row
   std::optional<int> hopper;      // 0: as on a card without clusters and overlapping launches
 

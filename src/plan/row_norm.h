@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <optional>
 
 #include "ops/row_norm.h"
 #include "plan/forced.h"
@@ -20,16 +19,18 @@ struct Variant {
 
 // Direct kernels load a row straight into registers. `holds` counts packs. Loading parameters early
 // shortens a small problem, and loading them late leaves registers for more rows of a large one.
-inline constexpr std::array kDirectForward = {Variant{1, 512},           Variant{2, 512},
-                                              Variant{4, 256},           Variant{3, 512, 2, false},
-                                              Variant{4, 512, 2, false}, Variant{8, 512, 2, false}};
+inline constexpr std::array kDirectForward = {Variant{1, 512}, Variant{2, 512}, Variant{4, 256},
+                                              Variant{3, 512, 2, false}, Variant{4, 512, 2, false}};
+inline constexpr std::array kEvenForward = {Variant{2, 512},           Variant{3, 256},
+                                            Variant{4, 256},           Variant{3, 512, 2, false},
+                                            Variant{4, 512, 2, false}, Variant{8, 512, 2, false}};
 inline constexpr std::array kShiftedForward = {Variant{3, 512, 2, false},
                                                Variant{4, 512, 2, false}};
 inline constexpr std::array kDirectBackward = {Variant{2, 512}, Variant{4, 256}};
 // Staged kernels keep their columns' parameters or gradients in registers while many rows pass
 // through shared memory. `holds` counts elements, and one full block fills the register file.
 inline constexpr std::array kStagedForward = {Variant{16, 512}, Variant{32, 384}};
-inline constexpr std::array kStagedBackward = {Variant{8, 640}, Variant{16, 512}, Variant{24, 384}};
+inline constexpr std::array kStagedBackward = {Variant{16, 512}, Variant{24, 384}};
 // For widths that are not whole packs. Runs of these lengths put the lanes of a warp an odd number
 // of words apart, each in a bank of its own.
 inline constexpr std::array kRaggedForward = {Variant{18, 512}, Variant{22, 512}, Variant{30, 384}};
@@ -44,6 +45,12 @@ inline DType direct_parameters(const RowNormBackward& args) {
 inline DType direct_parameters(const RowNormForward& args) {
   return direct_parameters(RowNormBackward{
       .input = args.input, .weight = args.weight.data != nullptr ? args.weight : args.bias});
+}
+
+// Whether the parameters are those that a module has by default.
+inline bool has_usual_parameters(const RowNormForward& args) {
+  return args.weight.data != nullptr && args.weight_offset == 0 &&
+         (args.bias.data != nullptr) == (args.norm == Norm::layer);
 }
 
 // The columns that the shifted kernel moves in packs. They may start up to a pack into the row, and
@@ -85,7 +92,7 @@ FOLDNORM_INLINE bool writes_straight(const Rows& rows, int pack) {
 // Floats from one row block's parameter gradients to the next's: whole packs.
 constexpr std::int64_t partial_pitch(std::int64_t width) { return round_up(width, 4); }
 
-enum class Skeleton : std::uint8_t { direct, shifted, staged };
+enum class Skeleton : std::uint8_t { direct, even, shifted, staged };
 
 struct RowPass {
   Skeleton skeleton = Skeleton::direct;
@@ -105,12 +112,9 @@ struct ColumnBlocks {
 };
 
 struct RowNormPlan {
-  // The output or the input gradient. If its rows are split, it runs twice: to fold, then to map.
-  std::optional<RowPass> rows;
-  // Parameter gradients come from `column_blocks` if there are any, else from `columns` if it is
-  // there, else from `rows`.
+  // If its rows are split and need a fold, the pass runs twice: to fold, then to map.
+  RowPass pass;
   ColumnBlocks column_blocks;
-  std::optional<RowPass> columns;
   // The kernel that adds up the row blocks' gradients: threads across the row, four columns each,
   // by threads down the row blocks.
   int sum_lanes = 0;

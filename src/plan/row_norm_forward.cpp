@@ -21,16 +21,25 @@ bool dtypes_suit_direct(const RowNormForward& args) {
 }
 
 // For a direct kernel and a wide row, or nothing if no cluster holds it.
-std::optional<Cut> wide_cut(std::int64_t rows, std::int64_t row_packs, int most_packs,
+std::optional<Cut> wide_cut(std::int64_t rows, std::int64_t row_packs, int packs,
                             const Card& card) {
-  const int spread = spreading_pieces(rows, row_packs, card);
-  if (spread > 1 && row_packs <= spread * 4 * 256)
-    return cut_into(row_packs, spread, row_packs <= spread * 2 * 256 ? 2 : 4);
-  // Blocks of 512 threads leave room for two on a multiprocessor: one loads while the other folds.
-  const int packs = row_packs <= spread * 4 * 512 ? 4 : most_packs;
-  const std::int64_t pieces = std::max<std::int64_t>(spread, ceil_div(row_packs, packs * 512));
-  if (pieces > card.max_cluster) return std::nullopt;
-  return cut_into(row_packs, static_cast<int>(pieces), packs);
+  // Two blocks of 512 threads share a multiprocessor: one loads while the other folds. A cluster
+  // waits until all its blocks have a place, and smaller ones find it sooner.
+  const std::int64_t fewest = ceil_div(row_packs, packs * 512);
+  if (fewest > card.max_cluster) return std::nullopt;
+  const std::int64_t pieces =
+      fewest == 1 ? 1 : std::min<std::int64_t>(ceil_div(row_packs, packs * 256), card.max_cluster);
+  return cut_into(row_packs,
+                  std::max(static_cast<int>(pieces), spreading_pieces(rows, row_packs, card)),
+                  packs);
+}
+
+bool suits_even(const RowNormForward& args, std::int64_t row_packs, Cut cut) {
+  const auto fits_32_bits = [](std::int64_t value) { return value >= 0 && value < (1 << 29); };
+  return row_packs % (cut.packs * cut.threads) == 0 &&
+         (cut.packs == 8 || (cut.packs >= 2 && cut.packs <= 4)) && has_usual_parameters(args) &&
+         args.residual.data == nullptr && args.input.group_rows == 0 && fits_32_bits(args.rows) &&
+         fits_32_bits(args.input.stride) && fits_32_bits(args.output.stride);
 }
 
 // Small blocks end sooner, and few rows should reach many multiprocessors.
@@ -42,11 +51,10 @@ int direct_teams(std::int64_t rows, Cut cut, const Card& card) {
 bool should_preload(const RowNormForward& args, Cut cut, const Card& card) {
   if (cut.packs <= 2) return true;
   if (cut.packs > 4 || cut.threads > 256) return false;
-  // Float32 has registers to spare. In 16 bits, preloading halves the resident warps, which only
-  // a problem of one wave can afford.
+  // Preloading halves the resident warps, which only a problem of one wave can afford.
   const std::int64_t threads =
       args.rows * args.width / (cut.packs * pack_elements(args.input.dtype));
-  return args.input.dtype == DType::float32 || threads <= std::int64_t{card.multiprocessors} * 384;
+  return threads <= std::int64_t{card.multiprocessors} * 384;
 }
 
 RowPass plan_staged(const RowTraffic& traffic, std::optional<Cut> fixed, const Card& card,
@@ -72,7 +80,7 @@ RowPass plan_rows(const RowNormForward& args, const Card& card, const Forced& fo
   const auto direct = [&](Skeleton skeleton, std::span<const Variant> variants,
                           std::int64_t row_packs, Cut cut) {
     cut = with_forced(cut, row_packs, forced);
-    const bool preloads = skeleton == Skeleton::direct &&
+    const bool preloads = skeleton != Skeleton::shifted &&
                           forced.preloads.value_or(should_preload(args, cut, card) ? 1 : 0) != 0;
     RowPass pass =
         direct_pass(args.rows, row_packs, variants, cut,
@@ -86,7 +94,17 @@ RowPass plan_rows(const RowNormForward& args, const Card& card, const Forced& fo
       traffic.uniform() && starts_aligned(as_row(args.weight)) && starts_aligned(as_row(args.bias));
   if (allowed && aligned) {
     const std::int64_t packs = traffic.row_packs();
-    const auto cut = invariant ? direct_cut(packs) : wide_cut(args.rows, packs, 8, card);
+    const auto is_even = [&](const std::optional<Cut>& cut) {
+      return cut && forced.even != 0 && suits_even(args, packs, with_forced(*cut, packs, forced));
+    };
+    const auto cut = invariant ? direct_cut(packs) : wide_cut(args.rows, packs, 4, card);
+    // Twice the bytes in flight make up for a wide row's longer fold, once the card is full.
+    if (packs > 4 * 256 && !invariant &&
+        args.rows * packs > std::int64_t{card.multiprocessors} * 4 * 1024) {
+      if (const auto deep = wide_cut(args.rows, packs, 8, card); is_even(deep))
+        return direct(Skeleton::even, kEvenForward, packs, *deep);
+    }
+    if (is_even(cut)) return direct(Skeleton::even, kEvenForward, packs, *cut);
     if (cut) return direct(Skeleton::direct, kDirectForward, packs, *cut);
   } else if (allowed && args.residual.data == nullptr && (traffic.ragged() || !invariant)) {
     const int pack = pack_elements(args.input.dtype);
@@ -111,7 +129,7 @@ RowPass plan_rows(const RowNormForward& args, const Card& card, const Forced& fo
 }  // namespace
 
 RowNormPlan make_plan(const RowNormForward& args, const Card& card, const Forced& forced) {
-  RowNormPlan plan = {.rows = plan_rows(args, card, forced),
+  RowNormPlan plan = {.pass = plan_rows(args, card, forced),
                       .overlaps_launches = card.overlaps_launches};
   size_split_workspace(args.rows, plan);
   return plan;

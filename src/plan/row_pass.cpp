@@ -149,8 +149,8 @@ bool fits_in_block(const RowTraffic& traffic, const Card& card) {
 }
 
 void size_split_workspace(std::int64_t rows, RowNormPlan& plan) {
-  if (!plan.rows || !plan.rows->geometry.split()) return;
-  const Geometry& geometry = plan.rows->geometry;
+  const Geometry& geometry = plan.pass.geometry;
+  if (!geometry.split()) return;
   plan.totals_bytes = rows * kStatisticBytes;
   plan.partials_bytes = plan.totals_bytes * geometry.pieces * geometry.team_warps();
 }
@@ -163,7 +163,8 @@ RowPass staged_pass(const RowTraffic& traffic, std::span<const Variant> variants
   pass.skeleton = Skeleton::staged;
   pass.pack = traffic.pack();
   pass.reversed = forced.reversed.value_or(choices.reversed ? 1 : 0) != 0;
-  pass.staging.general = !traffic.uniform() || forced.general == 1;
+  pass.staging.general =
+      !traffic.uniform() || forced.general.value_or(choices.general ? 1 : 0) != 0;
   choose_stretches(traffic, geometry, pass.staging);
   const int output_bytes = lay_out_stage(traffic, variants[pass.variant].holds, pass);
 
@@ -192,20 +193,19 @@ RowPass staged_pass(const RowTraffic& traffic, std::span<const Variant> variants
 }
 
 std::string describe(const RowNormPlan& plan) {
-  const auto words = [](const RowPass& pass) {
-    const std::string geometry = describe(pass.geometry);
-    if (pass.skeleton == Skeleton::shifted) return "shifted " + geometry;
-    if (pass.skeleton == Skeleton::direct)
-      return "direct " + geometry + (pass.preloads ? " preloads=1" : " preloads=0");
+  const RowPass& pass = plan.pass;
+  const std::string geometry = describe(pass.geometry);
+  if (pass.skeleton == Skeleton::shifted) return "shifted " + geometry;
+  if (pass.skeleton == Skeleton::staged) {
     const char* general = pass.pack == 1 ? "staged-ragged " : "staged-general ";
     return (pass.staging.general ? general : "staged ") + geometry +
            " stages=" + std::to_string(pass.staging.stages) +
            (pass.reversed ? " reversed=1" : " reversed=0");
-  };
-  std::string text = plan.rows ? words(*plan.rows) : "no rows";
+  }
+  std::string text = (pass.skeleton == Skeleton::even ? "even " : "direct ") + geometry +
+                     (pass.preloads ? " preloads=1" : " preloads=0");
   if (plan.column_blocks.count > 0)
     text += "; column blocks lanes=" + std::to_string(plan.column_blocks.lanes);
-  if (plan.columns) text += "; columns " + words(*plan.columns);
   return text;
 }
 

@@ -37,6 +37,7 @@ struct StagedChoices {
   int stages = 1;  // at most: fewer if that keeps blocks resident, or if there are fewer turns
   std::int64_t most_row_blocks = std::numeric_limits<std::int64_t>::max();
   bool reversed = false;
+  bool general = false;  // even if the operands are uniform
 };
 
 RowPass direct_pass(std::int64_t rows, std::int64_t row_packs, std::span<const Variant> variants,

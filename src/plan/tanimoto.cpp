@@ -21,9 +21,10 @@ struct Sharing {
   bool split = true;
 };
 
-Sharing share_short_rows(std::int64_t row_packs, int most_packs, int most_threads) {
+Sharing share_short_rows(std::int64_t row_packs, int most_packs, std::int64_t least_threads,
+                         int most_threads) {
   const int threads = team_of(std::clamp<std::int64_t>(
-      ceil_div(row_packs, most_packs), std::min(row_packs, kLanesForLines), most_threads));
+      ceil_div(row_packs, most_packs), std::min(row_packs, least_threads), most_threads));
   const std::int64_t packs = std::min<std::int64_t>(ceil_div(row_packs, threads), most_packs);
   return {static_cast<int>(std::bit_ceil(static_cast<unsigned>(packs))), threads};
 }
@@ -31,7 +32,8 @@ Sharing share_short_rows(std::int64_t row_packs, int most_packs, int most_thread
 Sharing share_forward(std::int64_t rows, std::int64_t row_packs, const Card& card) {
   const std::int64_t sweeps = ceil_div(row_packs, kLongRowPacks * kLongRowThreads);
   if (sweeps == 1)
-    return share_short_rows(row_packs, row_packs <= kWarp ? 2 : kLongRowPacks, kLongRowThreads);
+    return share_short_rows(row_packs, row_packs <= kWarp ? 2 : kLongRowPacks, kLanesForLines,
+                            kLongRowThreads);
 
   // A second kernel costs 1.3 µs. Rows that fill the card avoid it if they all run at once, or are
   // short enough that the last wave does not matter.
@@ -42,9 +44,10 @@ Sharing share_forward(std::int64_t rows, std::int64_t row_packs, const Card& car
     if (sweeps <= (rows <= 4 * multiprocessors ? kMostSweeps : 4))
       return {kLongRowPacks, kLongRowThreads};
   }
-  // So does a cluster, for rows that it finishes in a sweep or two.
+  // So does a cluster, if all run at once and finish in a sweep or two.
   const std::int64_t cluster = std::min<std::int64_t>(sweeps, card.max_cluster);
-  if (sweeps <= 2 * cluster) return {kLongRowPacks, kLongRowThreads, cluster, false};
+  if (sweeps <= 2 * cluster && rows * cluster <= 4 * multiprocessors)
+    return {kLongRowPacks, kLongRowThreads, cluster, false};
   // Otherwise, four whole waves of small pieces keep every multiprocessor busy to the end.
   const std::int64_t pieces =
       std::clamp(16 * multiprocessors / rows, ceil_div(sweeps, 4), 3 * sweeps / 2);
@@ -90,7 +93,7 @@ TanimotoPlan make_plan(const TanimotoForward& args, const Card& card, const Forc
 
 TanimotoPlan make_plan(const TanimotoBackward& args, const Card& card, const Forced& forced) {
   const std::int64_t row_packs = ceil_div(args.width, pack_elements(args.x.dtype));
-  const Sharing sharing = share_short_rows(row_packs, 2, 128);
+  const Sharing sharing = share_short_rows(row_packs, 2, kLanesForLines / 2, 128);
   const int packs = forced.packs.value_or(sharing.packs);
   const int threads = forced.threads.value_or(sharing.threads);
   const std::int64_t pieces = forced.pieces.value_or(ceil_div(row_packs, threads * packs));

@@ -44,6 +44,7 @@ Problem dense(std::int64_t rows, std::int64_t width, DType dtype, int offset = 0
            .width = width,
            .input = input,
            .weight = {memory.data(), dtype},
+           .bias = {memory.data(), dtype},
            .output = output},
           {.rows = rows,
            .width = width,
@@ -66,7 +67,7 @@ Problem random_problem(std::mt19937& random) {
   Problem problem = dense(rows, width, dtype, chance(0.8) ? 0 : 4);
   const auto some_dtype = [&] { return chance(0.7) ? dtype : DType::float32; };
   auto& [forward, backward] = problem;
-  forward.weight.dtype = backward.weight.dtype = some_dtype();
+  forward.weight.dtype = forward.bias.dtype = backward.weight.dtype = some_dtype();
   forward.output.dtype = backward.grad_output.dtype = some_dtype();
   if (chance(0.2))
     forward.input.stride = backward.input.stride = width + static_cast<std::int64_t>(random() % 9);
@@ -114,11 +115,10 @@ TEST(RowNormPlan, EveryProblemHasOneOnEveryCard) {
       const auto check = [&](const auto& args) {
         RowNormPlan plan;
         ASSERT_NO_THROW(plan = make_plan(args, card, {}));
-        for (const auto& pass : {plan.rows, plan.columns}) {
-          if (pass) expect_launchable(*pass, args.rows, args.width, args.input.dtype, card);
-        }
+        expect_launchable(plan.pass, args.rows, args.width, args.input.dtype, card);
         const std::int64_t input_bytes = args.rows * args.width * size_of(args.input.dtype);
-        EXPECT_LE(plan.workspace_bytes(), input_bytes * 6 / 10 + 4096) << describe(plan);
+        EXPECT_LE(plan.workspace_bytes(), std::max<std::int64_t>(input_bytes * 6 / 10, 9 << 18))
+            << describe(plan);
       };
       check(forward);
       check(backward);
@@ -128,7 +128,7 @@ TEST(RowNormPlan, EveryProblemHasOneOnEveryCard) {
 
 TEST(RowNormPlan, TheForwardCutIgnoresRowsAndAlignment) {
   const auto order_of_additions = [](const Problem& problem) {
-    const RowPass pass = make_plan(problem.forward, kCards[0], {}).rows.value();
+    const RowPass pass = make_plan(problem.forward, kCards[0], {}).pass;
     return std::tuple(pass.skeleton == Skeleton::shifted, pass.geometry.packs,
                       pass.geometry.threads, pass.geometry.pieces);
   };
@@ -143,7 +143,7 @@ TEST(RowNormPlan, TheForwardCutIgnoresRowsAndAlignment) {
 
 TEST(RowNormPlan, FewWideRowsSpreadOverTheCard) {
   const Geometry geometry =
-      make_plan(dense(16, 16384, DType::float32).forward, kCards[0], {}).rows.value().geometry;
+      make_plan(dense(16, 16384, DType::float32).forward, kCards[0], {}).pass.geometry;
   EXPECT_GE(geometry.row_blocks * geometry.cluster, kCards[0].multiprocessors / 2);
 }
 

@@ -1,6 +1,7 @@
 """The formulas in float64, and the bar that results must meet."""
 
 import math
+import os
 
 import torch
 
@@ -8,6 +9,12 @@ import foldnorm
 
 FLOAT32_ERROR = 2e-6
 EPS = 1e-5
+# Under compute-sanitizer, every operator of the oracle on the GPU would cost an allocation.
+ORACLE_DEVICE = "cpu" if "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ else None
+
+
+def widened(tensor):
+    return tensor.detach().to(ORACLE_DEVICE).to(torch.float64, copy=True)
 
 
 def exact_norm(norm, x, shape, weight=None, bias=None, eps=EPS, weight_offset=0.0):
@@ -36,7 +43,7 @@ def assert_accurate(found, exact, what="result", scale=0.0):
     accurate relative to those.
     """
     assert found.shape == exact.shape, what
-    found, exact = found.detach(), exact.detach()
+    found, exact = found.detach().to(exact.device), exact.detach()
     error = (found.double() - exact).norm().item()
     allowed = FLOAT32_ERROR * max(exact.norm().item(), float(scale))
     if found.element_size() == 2:
@@ -57,9 +64,9 @@ def make_parameters(norm, shape, dtype, device):
     return weight, torch.randn_like(weight) if norm == "layer" else None
 
 
-def _leaves(operands, frozen, dtype=None):
+def _leaves(operands, frozen, convert=torch.Tensor.detach):
     return {
-        name: tensor.detach().to(dtype or tensor.dtype).requires_grad_(name not in frozen)
+        name: convert(tensor).requires_grad_(name not in frozen)
         for name, tensor in operands.items()
         if tensor is not None
     }
@@ -92,7 +99,7 @@ def check_norm(
 ):
     """Checks the outputs and all gradients, and that no operand was written. Returns them all."""
     operands = {"x": x, "residual": residual, "weight": weight, "bias": bias}
-    ours, theirs = _leaves(operands, frozen), _leaves(operands, frozen, torch.float64)
+    ours, theirs = _leaves(operands, frozen), _leaves(operands, frozen, widened)
     outputs = our_norm(
         norm, shape=shape, eps=eps, weight_offset=weight_offset, out_dtype=out_dtype, **ours
     )
@@ -103,7 +110,7 @@ def check_norm(
     if residual is not None:
         assert torch.equal(outputs[1], (x.float() + residual.float()).to(residual.dtype))
         total = total + theirs["residual"]
-        total = total + (outputs[1].double() - total).detach()  # the rounded sum is normalized
+        total = total + (widened(outputs[1]) - total).detach()  # the rounded sum is normalized
     exact = (
         exact_norm(
             norm, total, shape, theirs.get("weight"), theirs.get("bias"), eps, weight_offset
@@ -116,11 +123,11 @@ def check_norm(
     mean = data.mean(dims, keepdim=True) * (norm == "layer")
     rstd = (((data - mean) ** 2).mean(dims, keepdim=True) + eps).rsqrt()
     z_size = ((data - mean) * rstd).abs().maximum(0.1 * mean.abs() * rstd)
-    gain = 1.0 if weight is None else weight.double() + weight_offset
+    gain = 1.0 if weight is None else widened(weight) + weight_offset
     assert_accurate(outputs[0], exact[0], "output", (z_size * gain).norm())
 
     incoming = incoming or [torch.randn_like(output) for output in outputs]
-    exact_incoming = [grad.double() for grad in incoming]
+    exact_incoming = [widened(grad) for grad in incoming]
     found = _gradients(outputs, ours, incoming)
     grad = exact_incoming[0]
     # In a row of a few elements, most of the input gradient cancels.
@@ -138,9 +145,9 @@ def check_norm(
         assert_accurate(found[name], expected, f"gradient of {name}", scales[name])
 
     for name, leaf in ours.items():
-        assert torch.equal(leaf.double(), theirs[name]), f"{name} was written"
+        assert torch.equal(widened(leaf), theirs[name]), f"{name} was written"
     for grad, before in zip(incoming, exact_incoming, strict=True):
-        assert torch.equal(grad.double(), before), "an incoming gradient was written"
+        assert torch.equal(widened(grad), before), "an incoming gradient was written"
     return [*outputs, *found.values()]
 
 
@@ -151,14 +158,14 @@ def check_rows(norm, rows, width, dtype, device, **options):
 
 def check_tanimoto(x, y, dim=None, *, keepdim=False, frozen=()):
     operands = {"x": x, "y": y}
-    ours, theirs = _leaves(operands, frozen), _leaves(operands, frozen, torch.float64)
+    ours, theirs = _leaves(operands, frozen), _leaves(operands, frozen, widened)
     output = foldnorm.tanimoto(**ours, dim=dim, keepdim=keepdim)
     exact = exact_tanimoto(**theirs, dim=dim, keepdim=keepdim)
     assert output.dtype == torch.float32
     assert_accurate(output, exact)
     incoming = 0.5 + torch.rand_like(output)
     found = _gradients([output], ours, [incoming])
-    for name, expected in _gradients([exact], theirs, [incoming.double()]).items():
+    for name, expected in _gradients([exact], theirs, [widened(incoming)]).items():
         assert_accurate(found[name], expected, f"gradient of {name}")
     return [output, *found.values()]
 

@@ -65,6 +65,7 @@ def test_the_examples_match(device, capsys):
         ("1 / 0", 2),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_compare_judges(models, forward, status, device, capsys):
     assert main(["compare", "--device", device, models(forward)]) == status
     assert ("MISMATCH" in capsys.readouterr().out) == (status == 1)

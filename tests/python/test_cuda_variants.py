@@ -9,6 +9,7 @@ from oracle import (
     check_rows,
     check_tanimoto,
     make_parameters,
+    our_norm,
     padded,
     related_pair,
     shifted,
@@ -55,17 +56,34 @@ def forced_cut(team, packs, pack):
 
 @pytest.mark.parametrize("team", TEAMS)
 def test_direct_forward(norm, team, dtype):
-    for packs, preloads in [(1, 1), (2, 1), (3, 1), (4, 1), (3, 0), (4, 0), (7, 0), (8, 0)]:
+    for packs, preloads in [(1, 1), (2, 1), (3, 1), (4, 1), (3, 0), (4, 0)]:
         cut, width, pieces = forced_cut(team, packs, pack_of(dtype))
         x = torch.randn(21, width, dtype=dtype, device="cuda")
         for parameters, options in itertools.product(
             {dtype, torch.float32}, [{}, {"residual": x.flip(0), "weight_offset": 1.0}]
         ):
-            with foldnorm.plans.watch(f"{cut} preloads={preloads}") as plans:
+            with foldnorm.plans.watch(f"{cut} preloads={preloads} even=0") as plans:
                 check_norm(
                     norm, x, (width,), *make_parameters(norm, width, parameters, "cuda"), **options
                 )
             assert_followed(plans[0], "direct", pieces, f"preloads={preloads}", *cut.split())
+
+
+@pytest.mark.parametrize("team", TEAMS)
+def test_even_forward(norm, team, dtype):
+    threads, pieces, _ = TEAMS[team]
+    variants = [(2, 1), (3, 1), (4, 1), (3, 0), (4, 0), (8, 0)]
+    for (packs, preloads), parameters in itertools.product(variants, {dtype, torch.float32}):
+        cut = forced_cut(team, packs, pack_of(dtype))[0] + f" preloads={preloads}"
+        width = threads * pieces * packs * pack_of(dtype)
+        x = padded(torch.randn(21, width, dtype=dtype, device="cuda"), 8)
+        operands = (norm, x, (width,), *make_parameters(norm, width, parameters, "cuda"))
+        with foldnorm.plans.watch(cut) as plans:
+            output = check_norm(*operands)[0]
+        assert_followed(plans[0], "even", f"pieces={pieces}", *cut.split())
+        if packs <= 4:
+            with foldnorm.plans.watch(f"{cut} even=0"):
+                assert torch.equal(our_norm(*operands)[0], output)
 
 
 @pytest.mark.parametrize("team", [name for name, (threads, _, _) in TEAMS.items() if threads >= 32])
@@ -158,12 +176,9 @@ def test_staging_of_awkward_operands(norm, width, dtype):
 
 
 @pytest.mark.parametrize(("rows", "width"), [(5, 24), (700, 1001), (9000, 40)])
-@pytest.mark.parametrize("frozen", [(), ("x",), ("x", "weight"), ("bias",)])
-def test_parameter_gradients_by_columns(norm, rows, width, frozen, dtype):
-    with foldnorm.plans.watch(backward="staged=1 columns=1") as plans:
-        check_rows(norm, rows, width, dtype, "cuda", frozen=frozen)
-    if norm == "layer" or "weight" not in frozen:
-        assert_followed(plans[1], "columns")
+@pytest.mark.parametrize("frozen", [("x",), ("x", "weight"), ("x", "bias")])
+def test_parameter_gradients_alone(norm, rows, width, frozen, dtype):
+    check_rows(norm, rows, width, dtype, "cuda", frozen=frozen)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(9, 1001), (3, 16384), (40, 70_001), (3, 300_000)])

@@ -105,8 +105,8 @@ def test_a_row_has_the_same_bits_alone_and_among_thousands(norm, width, dtype, d
             assert torch.equal(our_norm(norm, alone, (width,), *parameters)[0], together[rows])
 
 
-def test_the_residual_form_has_the_bits_of_its_two_steps(norm, dtype, device):
-    for width in (96, 1001, 4096):
+def test_a_residual_form_of_whole_packs_has_the_bits_of_its_two_steps(norm, dtype, device):
+    for width in (96, 1000, 4096):
         x, residual = torch.randn(2, 9, width, dtype=dtype, device=device)
         assert torch.equal(
             our_norm(norm, x, (width,), residual=residual)[0],

@@ -175,8 +175,6 @@ def test_opcheck(inputs):
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_one_compiled_graph_serves_permuted_input_of_any_size(backend, device):
-    from torch._dynamo.testing import CompileCounterWithBackend
-
     def model(x, y, w):
         normalized, total = foldnorm.add_rms_norm(x.transpose(0, 1), y.transpose(0, 1), w.shape, w)
         output = foldnorm.layer_norm(
@@ -185,13 +183,12 @@ def test_one_compiled_graph_serves_permuted_input_of_any_size(backend, device):
         return normalized, output, foldnorm.tanimoto(normalized, total)
 
     torch.compiler.reset()
-    counter = CompileCounterWithBackend(backend)
-    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
     for shape in [(3, 5, 16), (7, 4, 41)]:
         leaves = _leaves(
             [*related_pair(shape, torch.float32, device), torch.randn(shape[2], device=device)]
         )
-        with foldnorm.plans.watch() as plans:
+        with foldnorm.plans.watch() as plans, torch._dynamo.config.patch(error_on_recompile=True):
             found = compiled(*leaves)
         assert len(plans) == 3
         expected = model(*leaves)
@@ -201,7 +198,6 @@ def test_one_compiled_graph_serves_permuted_input_of_any_size(backend, device):
             torch.autograd.grad(found, leaves, incoming),
             torch.autograd.grad(expected, leaves, incoming),
         )
-    assert counter.frame_count == 1
 
 
 def test_export_and_fx_keep_the_operator(device):

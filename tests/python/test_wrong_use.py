@@ -36,7 +36,7 @@ MISTAKES = [
     (lambda x: add_rms_norm(x, None, 8), "residual must be a tensor, got None"),
     (lambda x: layer_norm_(x, 7), "must end in normalized_shape"),
     (lambda x: layer_norm_(x[:1].expand(4, 8), 8), "input, whose elements share memory"),
-    (lambda x: layer_norm_(x.flatten().unfold(0, 8, 4), 8), "rows of output overlap"),
+    (lambda x: layer_norm_(x.flatten().unfold(0, 8, 4), 8), "input, whose elements share memory"),
     (lambda x: layer_norm_(x, 8, x[0].clone().requires_grad_()), "for inference .* torch.no_grad"),
     (
         lambda x: tanimoto(x, x[:3]),
