@@ -97,9 +97,8 @@ def main() -> None:
                 continue
             print(f"{case}, {direction}, floor {floor:.2f} µs")
             for microseconds, forced, plan in [rows[0], *sorted(rows[1:])[:5]]:
-                print(
-                    f"  {microseconds:9.2f} {microseconds / floor:6.3f}  {plan}{'' if forced else '  (chosen)'}"
-                )
+                mark = "" if forced else "  (chosen)"
+                print(f"  {microseconds:9.2f} {microseconds / floor:6.3f}  {plan}{mark}")
 
 
 if __name__ == "__main__":

@@ -60,7 +60,8 @@ def meet(python: Path, file: Path) -> None:
     missing = [each for each in needed if not pip_install(python, *offline, each, hidden=True)]
     if missing and not pip_install(python, "--constraint", str(CONSTRAINTS), *missing):
         sys.exit(
-            f"Could not install {', '.join(missing)}. Offline, name a Python that has them: make PYTHON=..."
+            f"Could not install {', '.join(missing)}. "
+            "Offline, name a Python that has them: make PYTHON=..."
         )
     for each in optional:
         if not pip_install(python, "--retries=0", "--timeout=10", each, hidden=True):

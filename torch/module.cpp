@@ -112,17 +112,14 @@ py::object enter_tanimoto(py::handle x, py::handle y, py::handle dim, py::handle
   });
 }
 
-void move_tensor(const Tensor& source, const MaybeTensor& destination,
-                 const std::string& forced_plan) {
+void move_tensor(const Tensor& source, const MaybeTensor& destination) {
   TORCH_CHECK(source.is_contiguous() &&
                   (!destination ||
                    (destination->is_contiguous() && destination->nbytes() == source.nbytes() &&
                     destination->device() == source.device())),
               "foldnorm: move_bytes needs contiguous tensors of one size on one device");
-  Context context = context_for(source);
-  context.forced_plan = forced_plan;
   move_bytes(source.const_data_ptr(), destination ? destination->mutable_data_ptr() : nullptr,
-             source.nbytes(), context);
+             source.nbytes(), context_for(source));
 }
 
 }  // namespace

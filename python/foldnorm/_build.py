@@ -18,7 +18,7 @@ import torch
 
 MODULE_NAME = "foldnorm_binding"
 CORE_NAME = "libfoldnorm.so"
-OLDEST_TORCH = (2, 11)
+OLDEST_TORCH = "2.11"
 
 
 class BuildError(RuntimeError):
@@ -113,16 +113,15 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _compiler() -> list[str]:
-    if torch.__version__ < OLDEST_TORCH:
-        oldest = ".".join(map(str, OLDEST_TORCH))
+    if torch.__version__ < f"{OLDEST_TORCH}.dev0":  # compared as versions, not as text
         raise BuildError(
-            f"foldnorm needs PyTorch {oldest} or newer, and found {torch.__version__}."
+            f"foldnorm needs PyTorch {OLDEST_TORCH} or newer, and found {torch.__version__}."
         )
     command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     if shutil.which(command[0]) is None:
         raise BuildError(
-            f"foldnorm needs a C++20 compiler for its PyTorch binding, and found no '{command[0]}'. "
-            "Install g++ 11 or newer, or set CXX."
+            f"foldnorm needs a C++20 compiler for its PyTorch binding, and found no "
+            f"'{command[0]}'. Install g++ 11 or newer, or set CXX."
         )
     if not (Path(sysconfig.get_path("include")) / "Python.h").exists():
         raise BuildError(
@@ -150,8 +149,8 @@ def _compile_into(target: Path) -> None:
         )
         if result.returncode != 0:
             raise BuildError(
-                f"foldnorm could not compile its PyTorch binding (exit status {result.returncode}).\n"
-                f"{shlex.join(command)}\n{result.stderr[:6000]}"
+                "foldnorm could not compile its PyTorch binding "
+                f"(exit status {result.returncode}).\n{shlex.join(command)}\n{result.stderr[:6000]}"
             )
         with built.open("rb") as file:
             os.fsync(file.fileno())

@@ -139,7 +139,8 @@ def _judge(expected: Any, found: Any, rtol: float, atol: float) -> tuple[bool, s
 
 def _report_times(label: str, theirs: float, own: float) -> None:
     print(
-        f"  {label:<12} PyTorch {theirs:9.1f} µs   foldnorm {own:9.1f} µs   speed-up {theirs / own:5.1f}x",
+        f"  {label:<12} PyTorch {theirs:9.1f} µs   foldnorm {own:9.1f} µs"
+        f"   speed-up {theirs / own:5.1f}x",
         flush=True,
     )
 

@@ -51,7 +51,7 @@ class LazyLayerNorm(LazyModuleMixin, LayerNorm):
     After its first call the module is a `LayerNorm`.
     """
 
-    cls_to_become = LayerNorm  # type: ignore[assignment]
+    cls_to_become = LayerNorm
 
     def __init__(
         self,
@@ -64,12 +64,12 @@ class LazyLayerNorm(LazyModuleMixin, LayerNorm):
         super().__init__(() if normalized_shape is None else normalized_shape, eps, False)
         self.elementwise_affine = elementwise_affine
         if elementwise_affine:
-            self.weight = UninitializedParameter(dtype=dtype)
+            self.weight = _awaited(dtype)
             if bias:
-                self.bias = UninitializedParameter(dtype=dtype)
+                self.bias = _awaited(dtype)
 
     def reset_parameters(self) -> None:
-        if not self.has_uninitialized_params():  # type: ignore[misc]
+        if not self.has_uninitialized_params():
             super().reset_parameters()
 
     def initialize_parameters(self, input: Tensor) -> None:
@@ -88,6 +88,10 @@ class LazyLayerNorm(LazyModuleMixin, LayerNorm):
         with torch.inference_mode(False), torch.no_grad():
             for parameter, value in starts:
                 _settle(parameter, shape, input.device, value)
+
+
+def _awaited(dtype: torch.dtype | None) -> Any:
+    return UninitializedParameter(dtype=dtype)  # type: ignore[call-arg]
 
 
 def _settle(parameter: Any, shape: tuple[int, ...], device: torch.device, value: float) -> None:

@@ -36,7 +36,7 @@ def describe_device(device: torch.device) -> str:
 
 
 def sets_to_outgrow_cache(bytes_in_set: int) -> int:
-    """How many input sets make 256 MiB, several times any L2; from 4, which share the cost of a replay, to 256."""
+    """Sets that make 256 MiB, several times any L2. At least 4 share the cost of a replay."""
     return max(4, min(256, -(-(256 << 20) // max(bytes_in_set, 1))))
 
 

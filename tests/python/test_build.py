@@ -1,4 +1,4 @@
-"""The binding's cache. A stand-in compiler copies the real binding, slowly, to save a minute a test."""
+"""The binding's cache. To save time, a stand-in compiler copies the real binding, slowly."""
 
 import os
 import signal
@@ -81,7 +81,8 @@ def test_a_killed_build_blocks_nobody(cache, kill):
 
 def test_the_first_call_may_come_from_compiled_code(cache):
     program = (
-        "import foldnorm, torch; f = torch.compile(foldnorm.tanimoto, fullgraph=True, backend='eager');"
+        "import foldnorm, torch;"
+        "f = torch.compile(foldnorm.tanimoto, fullgraph=True, backend='eager');"
         "print(f(torch.ones(4), torch.ones(4)).item())"
     )
     assert finish(cache.start("-c", program))[0] == "1.0\n"

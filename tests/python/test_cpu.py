@@ -74,7 +74,8 @@ def test_instruction_set(instruction_set):
     if "this processor runs" in info.stderr:
         pytest.skip(f"this processor has no {instruction_set}")
     assert f"{instruction_set} kernels" in info.stdout
-    chosen = "not cuda and (conversions or every_small_width or random_problems or constant_rows or one_element)"
+    chosen = "not cuda and (conversions or every_small_width or random_problems"
+    chosen += " or constant_rows or one_element)"
     tests = run_with(
         instruction_set, "-m", "pytest", "-q", "-x", "-k", chosen, str(Path(__file__).parent)
     )

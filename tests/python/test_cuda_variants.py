@@ -1,4 +1,4 @@
-"""Forces every compiled kernel and every way to run it. These are the tests for compute-sanitizer."""
+"""Forces every compiled kernel and every way to run it. `make sanitize` runs these tests."""
 
 import itertools
 

@@ -38,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mode", choices=MODES, help="only this one (default: both)")
     add(
         "--peers",
-        help=f"'none', or some of {','.join(providers.PEERS)} (default: all that are installed; on the CPU, eager)",
+        help=f"'none', or some of {','.join(providers.PEERS)} "
+        "(default: all that are installed; on the CPU, eager)",
     )
     add("--jobs", type=_positive, help="processes that compile the peers side by side")
     add("--json", type=Path, metavar="FILE", help="also write the results there")

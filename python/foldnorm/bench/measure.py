@@ -41,7 +41,7 @@ def step(
 
 
 def floor_microseconds(
-    timer: timing.GraphTimer, traffic: int, sets: int, only_reads: bool, plan: str = ""
+    timer: timing.GraphTimer, traffic: int, sets: int, only_reads: bool
 ) -> float:
     """The time of a kernel that reads and writes `traffic` bytes in all."""
     words = -(-traffic // (16 if only_reads else 32)) * 4
@@ -49,7 +49,7 @@ def floor_microseconds(
     move = _binding.load().move_bytes
     return timer.microseconds(
         [
-            partial(move, source, None if only_reads else torch.empty_like(source), plan)
+            partial(move, source, None if only_reads else torch.empty_like(source))
             for source in sources
         ]
     )
@@ -99,7 +99,7 @@ class Measurement:
 
     def _check(self, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
         for index, (ours, theirs) in enumerate(zip(found, expected, strict=False)):
-            # The 1e-3 is for a result that cancels to almost nothing, like the gradient of one element.
+            # The 1e-3 is for a result that cancels, like the gradient of a row of one element.
             error = ((ours - theirs).norm() / (theirs.norm() + 1e-3)).item()
             if not error <= _MOST_ERROR[self._case.dtype]:
                 raise ArithmeticError(f"result {index} has a relative error of {error:.1e}")

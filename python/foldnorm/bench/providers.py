@@ -32,7 +32,7 @@ def make(name: str, case: Case, device: torch.device) -> Provider | None:
         # Dynamo keeps compiled code by code object, and gives up on one that sees many shapes.
         eager: Any = _eager(case)
         eager.__code__ = eager.__code__.replace()
-        return torch.compile(eager, dynamic=False, fullgraph=True)  # type: ignore[no-any-return]
+        return torch.compile(eager, dynamic=False, fullgraph=True)
     if device.type != "cuda" or case.operator == "tanimoto" or len(case.shape) != 2:
         return None
     return _liger(case) if name == "liger" else _flash(case)
