@@ -77,7 +77,9 @@ plan::Card read_card(int device) {
         "loading the kernels (if they were built for another card, reinstall foldnorm here)");
 
   plan::Card card = {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
-                     .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+                     .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                     .cache_bytes = attribute(cudaDevAttrL2CacheSize),
+                     .runs_grid_at_once = attribute(cudaDevAttrCooperativeLaunch) != 0};
   card.resident_clusters[1] = card.multiprocessors;
   // The code decides, not the card: PTX for an older one has none of these instructions.
   if (compiled.ptxVersion >= 90) {
@@ -112,6 +114,12 @@ const plan::Card& card(int device) {
   return cards[device];
 }
 
+void clear(void* memory, std::size_t bytes, const Context& context) {
+  const DeviceGuard guard(context.cuda_device);
+  check(cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(context.stream)),
+        "clearing the workspace");
+}
+
 void launch(const void* kernel, std::atomic<std::uint64_t>& prepared, const Launch& shape,
             const Context& context, void** arguments) {
   const DeviceGuard guard(context.cuda_device);
@@ -124,12 +132,16 @@ void launch(const void* kernel, std::atomic<std::uint64_t>& prepared, const Laun
     prepared |= device_bit;
   }
 
-  cudaLaunchAttribute attributes[2];
+  cudaLaunchAttribute attributes[3];
   unsigned count = 0;
   if (cluster > 1) attributes[count++] = cluster_attribute(shape.cluster);
   if (shape.overlaps) {
     attributes[count] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.all_at_once) {
+    attributes[count] = {.id = cudaLaunchAttributeCooperative};
+    attributes[count++].val.cooperative = 1;
   }
   const cudaLaunchConfig_t config = {shape.grid,
                                      shape.block,

@@ -22,11 +22,14 @@ struct Launch {
   // Starts while the call's previous kernel still runs, so the kernel must await_previous_kernel().
   // Never set for a call's first kernel: the caller's own work is not overlapped.
   bool overlaps = false;
+  bool all_at_once = false;  // a cooperative launch, for blocks that wait for each other
 };
 
 // `prepared` has a bit for each device on which the kernel's limits have been raised.
 void launch(const void* kernel, std::atomic<std::uint64_t>& prepared, const Launch& shape,
             const Context& context, void** arguments);
+
+void clear(void* memory, std::size_t bytes, const Context& context);
 
 template <auto kKernel, class... Arguments>
 void launch(const Launch& shape, const Context& context, Arguments... arguments) {

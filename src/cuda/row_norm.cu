@@ -73,6 +73,14 @@ StagedStep fold_split_rows(const Args& args, const plan::RowNormPlan& plan, cons
   return {plan.pass, Phase::map, plan.overlaps_launches, totals};
 }
 
+// The step for rows that stay on chip from their fold to their map.
+StagedStep single_step(const plan::RowNormPlan& plan, const Context& context,
+                       std::byte* workspace) {
+  if (!plan.pass.geometry.relayed) return {.pass = plan.pass};
+  clear(workspace, plan.partials_bytes, context);
+  return {.pass = plan.pass, .phase = Phase::relay, .statistics = workspace};
+}
+
 RowNormBackward without_input_gradient(RowNormBackward args) {
   args.grad_input = args.grad_residual = {};
   args.grad_sum = {};
@@ -91,7 +99,7 @@ void run_with_gradients(const RowNormBackward& args, StagedStep step, const plan
       {.grid = dim3(ceil_div(args.width, 4 * plan.sum_lanes), parameter_gradients(args)),
        .block = dim3(plan.sum_lanes, plan.sum_depth),
        .shared_bytes = threads / kWarp * plan.sum_lanes * kPackBytes,
-       .overlaps = plan.overlaps_launches},
+       .overlaps = plan.overlaps_launches && !step.pass.geometry.relayed},
       context, static_cast<const float*>(step.partial_gradients),
       static_cast<int>(step.pass.geometry.row_blocks), args.width,
       args.grad_weight.data != nullptr ? args.grad_weight : args.grad_bias, args.grad_bias);
@@ -105,7 +113,8 @@ void run(const RowNormForward& args, const plan::RowNormPlan& plan, const Contex
   if (pass.skeleton == plan::Skeleton::direct) return launch_direct(args, pass, context);
   if (pass.skeleton == plan::Skeleton::even) return launch_even(args, pass, context);
   if (pass.skeleton == plan::Skeleton::shifted) return launch_shifted(args, pass, context);
-  if (!pass.geometry.split()) return launch_staged(args, {.pass = pass}, context);
+  if (!pass.geometry.split())
+    return launch_staged(args, single_step(plan, context, workspace), context);
 
   RowNormForward folding = args;
   folding.weight = folding.bias = {};
@@ -129,7 +138,7 @@ void run(const RowNormBackward& args, const plan::RowNormPlan& plan, const Conte
     summing.weight = {};
     return run_with_gradients(summing, {plan.pass, Phase::map}, plan, context, workspace);
   }
-  StagedStep step = {.pass = plan.pass};
+  StagedStep step = single_step(plan, context, workspace);
   if (plan.pass.geometry.split()) {
     RowNormBackward folding = without_input_gradient(args);
     folding.grad_weight = folding.grad_bias = {};

@@ -7,6 +7,7 @@ namespace foldnorm::cuda {
 
 enum class Phase : std::uint8_t {
   whole,  // fold each row on chip, then map it
+  relay,  // the same, but its pieces meet in the mailboxes at `statistics`
   fold,   // only fold: each warp's statistic goes to `statistics`
   map,    // only map: each row's total comes from `statistics`, if it is needed
 };
@@ -16,8 +17,8 @@ struct StagedStep {
   Phase phase = Phase::whole;
   bool overlaps = false;  // with the call's previous kernel
   void* statistics = nullptr;
-  float* partial_gradients =
-      nullptr;  // [parameter][row block][column], if there are several blocks
+  // [parameter][row block][column], if there are several blocks
+  float* partial_gradients = nullptr;
 };
 
 void launch_direct(const RowNormForward& args, const plan::RowPass& pass, const Context& context);

@@ -6,12 +6,13 @@
 //   Args, Statistic         its arguments, and what a row folds into
 //   input(args, i)          the i-th of its kInputs operands, which may be absent
 //   look_ahead(row)         starts loading what it needs of the next row beside those
-//   load(row, stage)    takes the row from shared memory
+//   load(row, stage)        takes the row from shared memory
 //   fold()                  returns the thread's Statistic
 //   map(row, total, stage)
 //   finish(piece)           after the last row
 #pragma once
 
+#include "cuda/relay.cuh"
 #include "cuda/row_norm_kernels.h"
 #include "cuda/stagers.cuh"
 
@@ -88,7 +89,11 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
         statistics[(row * gridDim.x + piece) * warps + threadIdx.x / kWarp] = to_slot(total);
       }
     } else {
-      if (step.phase == Phase::whole) total = fold(total);
+      if (step.phase != Phase::map) total = fold(total);
+      if (step.phase == Phase::relay) {
+        if (row < args.rows) total = relay(total, statistics + row * gridDim.x, piece, gridDim.x);
+        total = fold(total);
+      }
       op.map(row, total, stage_at(stage));
     }
     stager.sync();
@@ -108,7 +113,8 @@ void launch_staged_rows(const Args& args, const StagedStep& step, const Context&
                         .block = dim3(geometry.threads, geometry.teams),
                         .cluster = dim3(geometry.cluster),
                         .shared_bytes = pass.shared_bytes,
-                        .overlaps = step.overlaps};
+                        .overlaps = step.overlaps,
+                        .all_at_once = geometry.relayed};
   const std::int64_t rows_in_turn = geometry.row_blocks * geometry.teams;
   const auto turns = static_cast<int>(ceil_div(args.rows, rows_in_turn));
   const std::int64_t row_step = pass.reversed ? -rows_in_turn : rows_in_turn;

@@ -13,7 +13,9 @@ inline constexpr int kMaxCluster = 16;  // the hardware's limit; a card may allo
 struct Card {
   int multiprocessors = 0;
   int shared_bytes = 0;  // the most that one block can have, and about what a multiprocessor has
-  int max_cluster = 1;   // 1: no clusters
+  int cache_bytes = 0;   // L2
+  bool runs_grid_at_once = false;  // cooperative launch
+  int max_cluster = 1;             // 1: no clusters
   bool overlaps_launches = false;  // programmatic dependent launch
   // By cluster size: how many run at once with one block on each multiprocessor. A cluster cannot
   // span two groups of multiprocessors, so some sizes leave part of the card idle.

@@ -27,6 +27,43 @@ Cut ragged_cut(const RowTraffic& traffic, int pieces, int holds) {
   return {cut.threads > kWarp ? longest : run_without_conflicts(cut.packs, dtype), cut.threads};
 }
 
+Cut cut_for(Variant variant, const RowTraffic& traffic, std::int64_t pieces) {
+  if (traffic.ragged()) return ragged_cut(traffic, static_cast<int>(pieces), variant.holds);
+  return cut_into(traffic.row_packs(), static_cast<int>(pieces), variant.holds / traffic.pack());
+}
+
+Cut split_cut(const RowTraffic& traffic) {
+  if (!traffic.ragged()) return {16 / traffic.pack(), 128, Join::split};
+  return {size_of(traffic.inputs[0].dtype) == 2 ? 22 : 21, 128, Join::split};
+}
+
+// For a row that no cluster holds. A relay's turn is slow, so it takes as many rows as can fit.
+Cut card_wide_cut(const RowTraffic& traffic, std::span<const Variant> variants, const Card& card) {
+  Cut best = split_cut(traffic);
+  // A split row's second read is cheap while L2 holds the whole problem.
+  if (!card.runs_grid_at_once ||
+      traffic.rows * traffic.width * traffic.input_bytes() <= card.cache_bytes / 2) {
+    return best;
+  }
+  std::int64_t most_rows = 0;
+  for (const Variant& variant : variants) {
+    const int most_threads = most_staged_threads(traffic, variant, card);
+    if (most_threads < kWarp) continue;
+    const std::int64_t groups =
+        std::min(card.multiprocessors / ceil_div(traffic.width, variant.holds * most_threads),
+                 most_row_blocks(traffic));
+    if (groups == 0) continue;
+    const Cut cut = cut_for(variant, traffic, card.multiprocessors / groups);
+    const std::int64_t rows_at_once = groups * (most_threads / cut.threads);
+    if (rows_at_once > most_rows &&
+        (traffic.gradients == 0 || traffic.rows <= rows_at_once * kMostTurns)) {
+      best = {cut.packs, cut.threads, Join::relay};
+      most_rows = rows_at_once;
+    }
+  }
+  return best;
+}
+
 }  // namespace
 
 Cut cut_into(std::int64_t row_packs, int pieces, int most_packs) {
@@ -62,27 +99,19 @@ int spreading_pieces(std::int64_t rows, std::int64_t row_packs, const Card& card
   return pieces;
 }
 
-Cut split_cut(const RowTraffic& traffic) {
-  if (!traffic.ragged()) return {16 / traffic.pack(), 128, true};
-  return {size_of(traffic.inputs[0].dtype) == 2 ? 22 : 21, 128, true};
-}
-
 Cut staged_cut(const RowTraffic& traffic, std::span<const Variant> variants, int least_pieces,
                const Card& card) {
-  Cut best = split_cut(traffic);
+  Cut best;
   double best_score = 0;
   for (const Variant& variant : variants) {
     const int most_threads = most_staged_threads(traffic, variant, card);
     if (most_threads < kWarp) continue;
-    const int most_packs = variant.holds / traffic.pack();
-    const std::int64_t fewest = std::max<std::int64_t>(
-        least_pieces, ceil_div(traffic.row_packs(), most_packs * most_threads));
+    const std::int64_t fewest =
+        std::max<std::int64_t>(least_pieces, ceil_div(traffic.width, variant.holds * most_threads));
     // A few more pieces than the fewest can fill the multiprocessors better.
     for (std::int64_t pieces = fewest;
          pieces <= std::min<std::int64_t>(2 * fewest, card.max_cluster); ++pieces) {
-      const Cut cut = traffic.ragged()
-                          ? ragged_cut(traffic, static_cast<int>(pieces), variant.holds)
-                          : cut_into(traffic.row_packs(), static_cast<int>(pieces), most_packs);
+      const Cut cut = cut_for(variant, traffic, pieces);
       const std::int64_t blocks = ceil_div(traffic.row_packs(), cut.packs * cut.threads);
       if (cut.threads > most_threads) continue;
 
@@ -103,13 +132,14 @@ Cut staged_cut(const RowTraffic& traffic, std::span<const Variant> variants, int
       }
     }
   }
-  return best;
+  return best_score > 0 ? best : card_wide_cut(traffic, variants, card);
 }
 
 Cut with_forced(Cut cut, std::int64_t row_packs, const Forced& forced) {
   if (forced.packs) cut = {*forced.packs, team_of(ceil_div(row_packs, *forced.packs))};
   if (forced.threads) cut = {cut.packs, *forced.threads};
-  if (forced.split) cut.split = *forced.split != 0;
+  if (forced.split) cut.join = *forced.split != 0 ? Join::split : Join::cluster;
+  if (forced.relay == 1) cut.join = Join::relay;
   return cut;
 }
 

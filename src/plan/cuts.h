@@ -15,11 +15,9 @@ Cut direct_cut(std::int64_t row_packs, int least_threads = 1);
 int spreading_pieces(std::int64_t rows, std::int64_t row_packs, const Card& card);
 
 // The cut that keeps the most columns in flight on the card. If no cluster holds the row, it is
-// split.
+// relayed or split.
 Cut staged_cut(const RowTraffic& traffic, std::span<const Variant> variants, int least_pieces,
                const Card& card);
-
-Cut split_cut(const RowTraffic& traffic);
 
 Cut with_forced(Cut cut, std::int64_t row_packs, const Forced& forced);
 

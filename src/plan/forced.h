@@ -18,6 +18,7 @@ struct Forced {
   std::optional<int> teams;       // rows side by side in a block
   std::optional<int> pieces;      // Tanimoto: blocks for each row
   std::optional<int> split;       // 1: pieces of a row meet in the workspace, not in a cluster
+  std::optional<int> relay;       // 1: their statistics do, within one kernel
   std::optional<int> stages;      // rows of shared memory for each team
   std::optional<int> waves;       // staged: the grid as a multiple of what runs at once
   std::optional<int> row_blocks;  // staged: the grid's height itself
@@ -29,6 +30,9 @@ struct Forced {
   // Reads "name=value name=value". Throws std::invalid_argument.
   static Forced parse(std::string_view text);
 
+  [[nodiscard]] bool needs_staging() const {
+    return staged == 1 || general == 1 || split == 1 || relay == 1;
+  }
   [[nodiscard]] Card restrict(Card card) const;
 };
 

@@ -121,8 +121,8 @@ struct RowNormPlan {
   int sum_depth = 0;
   bool overlaps_launches = false;
 
-  // The workspace, in order: each warp's statistic of a split row, each such row's total, and each
-  // row block's parameter gradients if there is more than one.
+  // The workspace, in order: each warp's statistic of a split row or each piece's of a relayed one,
+  // each split row's total, and each row block's parameter gradients if there is more than one.
   std::size_t partials_bytes = 0;
   std::size_t totals_bytes = 0;
   std::size_t gradients_bytes = 0;

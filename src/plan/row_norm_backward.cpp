@@ -47,20 +47,11 @@ void plan_gradient_sum(const RowTraffic& traffic, const Geometry& geometry, cons
   plan.sum_depth = static_cast<int>(std::min<std::int64_t>(depth, 512 / plan.sum_lanes));
 }
 
-// Partial gradients take at most half the input's size, or 2 MiB.
-std::int64_t most_row_blocks(const RowTraffic& traffic) {
-  if (traffic.gradients == 0) return std::max<std::int64_t>(1, traffic.rows);
-  const std::int64_t bytes = std::max<std::int64_t>(
-      traffic.rows * traffic.width * size_of(traffic.inputs[0].dtype) / 2, 2 << 20);
-  return std::max<std::int64_t>(1, bytes / (partial_pitch(traffic.width) * 4 * traffic.gradients));
-}
-
 // One kernel for everything, if the operands allow it.
 std::optional<RowNormPlan> plan_direct(const RowNormBackward& args, const RowTraffic& traffic,
                                        const Card& card, const Forced& forced) {
-  if (forced.staged == 1 || forced.general == 1 || forced.split == 1 || !traffic.uniform() ||
-      args.grad_input.data == nullptr || args.grad_residual.data != nullptr ||
-      !starts_aligned(as_row(args.weight)) ||
+  if (forced.needs_staging() || !traffic.uniform() || args.grad_input.data == nullptr ||
+      args.grad_residual.data != nullptr || !starts_aligned(as_row(args.weight)) ||
       (args.weight.data != nullptr && args.weight.dtype != direct_parameters(args))) {
     return std::nullopt;
   }
@@ -98,13 +89,14 @@ RowPass plan_staged(const RowTraffic& traffic, const Card& card, const Forced& f
   // anyway, and end sooner in small blocks; so do split rows, whose blocks come in waves.
   const std::int64_t blocks = ceil_div(traffic.row_packs(), cut.packs * cut.threads);
   const int most_threads = most_staged_threads(traffic, variants, cut, card);
-  const int threads = cut.split || cut.threads <= 64 ? std::min(128, most_threads) : most_threads;
+  const bool small_blocks =
+      cut.join == Join::split || (cut.join == Join::cluster && cut.threads <= 64);
+  const int threads = small_blocks ? std::min(128, most_threads) : most_threads;
   return staged_pass(
       traffic, variants, cut,
       {.teams = teams_in_block(cut.threads, threads,
                                ceil_div(traffic.rows * blocks, card.multiprocessors)),
        .stages = 2,
-       .most_row_blocks = most_row_blocks(traffic),
        // The last rows are the likeliest to be in L2 still, from whatever wrote grad_output.
        .reversed = true,
        // One or two lanes to a row would fetch parts of sectors; whole warps do not.
@@ -116,9 +108,8 @@ RowPass plan_staged(const RowTraffic& traffic, const Card& card, const Forced& f
 RowPass plan_columns(const RowTraffic& traffic, const Card& card, const Forced& forced) {
   const int packs = traffic.ragged() ? 17 : 16 / traffic.pack();
   const int lanes = team_of(std::min<std::int64_t>(ceil_div(traffic.row_packs(), packs), kWarp));
-  return staged_pass(traffic, staged_variants(traffic), {packs, lanes, true},
-                     {teams_in_block(lanes, 128, traffic.rows), 2, most_row_blocks(traffic)}, card,
-                     forced);
+  return staged_pass(traffic, staged_variants(traffic), {packs, lanes, Join::split},
+                     {teams_in_block(lanes, 128, traffic.rows), 2}, card, forced);
 }
 
 }  // namespace
@@ -136,7 +127,7 @@ RowNormPlan make_plan(const RowNormBackward& args, const Card& card, const Force
       if (const auto direct = plan_direct(args, traffic, card, forced)) return *direct;
     }
     plan.pass = plan_staged(traffic, card, forced);
-    size_split_workspace(args.rows, plan);
+    size_statistics_workspace(args.rows, plan);
   } else {
     traffic = {args.rows, args.width, {args.input, args.grad_output}, {}, traffic.gradients};
     plan.pass = plan_columns(traffic, card, forced);

@@ -66,17 +66,21 @@ RowPass plan_staged(const RowTraffic& traffic, std::optional<Cut> fixed, const C
                                : spreading_pieces(traffic.rows, traffic.width / 8, card);
   const Cut cut = with_forced(fixed ? *fixed : staged_cut(traffic, variants, least_pieces, card),
                               traffic.row_packs(), forced);
-  const int teams = teams_in_block(cut.threads, 128, ceil_div(traffic.rows, card.multiprocessors));
-  return staged_pass(traffic, variants, cut, {.teams = teams, .stages = 2, .reversed = cut.split},
-                     card, forced);
+  const int teams =
+      cut.join == Join::relay
+          ? teams_in_block(cut.threads, most_staged_threads(traffic, variants, cut, card),
+                           traffic.rows)
+          : teams_in_block(cut.threads, 128, ceil_div(traffic.rows, card.multiprocessors));
+  return staged_pass(traffic, variants, cut,
+                     {.teams = teams, .stages = 2, .reversed = cut.join == Join::split}, card,
+                     forced);
 }
 
 RowPass plan_rows(const RowNormForward& args, const Card& card, const Forced& forced) {
   const RowTraffic traffic = {
       args.rows, args.width, {args.input, args.residual}, {args.output, args.sum}};
   const bool invariant = args.width <= kInvariantWidth;
-  const bool allowed =
-      forced.staged != 1 && forced.general != 1 && forced.split != 1 && dtypes_suit_direct(args);
+  const bool allowed = !forced.needs_staging() && dtypes_suit_direct(args);
   const auto direct = [&](Skeleton skeleton, std::span<const Variant> variants,
                           std::int64_t row_packs, Cut cut) {
     cut = with_forced(cut, row_packs, forced);
@@ -131,7 +135,7 @@ RowPass plan_rows(const RowNormForward& args, const Card& card, const Forced& fo
 RowNormPlan make_plan(const RowNormForward& args, const Card& card, const Forced& forced) {
   RowNormPlan plan = {.pass = plan_rows(args, card, forced),
                       .overlaps_launches = card.overlaps_launches};
-  size_split_workspace(args.rows, plan);
+  size_statistics_workspace(args.rows, plan);
   return plan;
 }
 

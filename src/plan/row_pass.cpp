@@ -9,8 +9,6 @@ namespace {
 constexpr int kReservedSharedBytes = 1024;      // what CUDA keeps for each resident block
 constexpr int kSpareSharedBytes = 20 << 10;     // for the fold, and the padding of stretches
 constexpr std::int64_t kMostRowBlocks = 65535;  // a grid's height
-// More additions into one float32 parameter gradient would cost accuracy.
-constexpr std::int64_t kMostTurns = 1024;
 
 template <class Predicate>
 bool all_operands(const RowTraffic& traffic, Predicate holds) {
@@ -31,8 +29,9 @@ RowPass start_pass(std::int64_t rows, std::int64_t row_packs, std::span<const Va
                              .threads = cut.threads,
                              .teams = teams,
                              .pieces = pieces,
-                             .cluster = cut.split ? 1 : pieces,
-                             .row_blocks = std::max<std::int64_t>(ceil_div(rows, teams), 1)};
+                             .cluster = cut.join == Join::cluster ? pieces : 1,
+                             .row_blocks = std::max<std::int64_t>(ceil_div(rows, teams), 1),
+                             .relayed = cut.join == Join::relay};
   check(geometry, variant->max_threads, card);
   return {.variant = static_cast<int>(variant - variants.begin()),
           .geometry = geometry,
@@ -125,7 +124,7 @@ int RowTraffic::output_bytes() const {
 RowPass direct_pass(std::int64_t rows, std::int64_t row_packs, std::span<const Variant> variants,
                     Cut cut, int teams, bool preloads, const Card& card) {
   RowPass pass = start_pass(rows, row_packs, variants, cut.packs, cut, teams, preloads, card);
-  require(!pass.geometry.split(), "the direct skeleton holds whole rows");
+  require(pass.geometry.cluster == pass.geometry.pieces, "the direct skeleton holds whole rows");
   pass.shared_bytes = pass.geometry.fold_bytes();
   return pass;
 }
@@ -143,13 +142,21 @@ int most_staged_threads(const RowTraffic& traffic, std::span<const Variant> vari
   return variant == variants.end() ? cut.threads : most_staged_threads(traffic, *variant, card);
 }
 
+std::int64_t most_row_blocks(const RowTraffic& traffic) {
+  if (traffic.gradients == 0) return std::max<std::int64_t>(1, traffic.rows);
+  const std::int64_t bytes = std::max<std::int64_t>(
+      traffic.rows * traffic.width * size_of(traffic.inputs[0].dtype) / 2, 2 << 20);
+  return std::max<std::int64_t>(1, bytes / (partial_pitch(traffic.width) * 4 * traffic.gradients));
+}
+
 bool fits_in_block(const RowTraffic& traffic, const Card& card) {
   return traffic.width * (traffic.input_bytes() + traffic.output_bytes()) + kSpareSharedBytes <=
          card.shared_bytes;
 }
 
-void size_split_workspace(std::int64_t rows, RowNormPlan& plan) {
+void size_statistics_workspace(std::int64_t rows, RowNormPlan& plan) {
   const Geometry& geometry = plan.pass.geometry;
+  if (geometry.relayed) plan.partials_bytes = rows * geometry.pieces * kStatisticBytes;
   if (!geometry.split()) return;
   plan.totals_bytes = rows * kStatisticBytes;
   plan.partials_bytes = plan.totals_bytes * geometry.pieces * geometry.team_warps();
@@ -186,7 +193,11 @@ RowPass staged_pass(const RowTraffic& traffic, std::span<const Variant> variants
       std::max<std::int64_t>(forced.waves.value_or(1), ceil_div(groups, wave * kMostTurns));
   geometry.row_blocks = std::min(
       {groups, kMostRowBlocks,
-       forced.row_blocks ? *forced.row_blocks : std::min(wave * waves, choices.most_row_blocks)});
+       forced.row_blocks ? *forced.row_blocks : std::min(wave * waves, most_row_blocks(traffic))});
+  if (geometry.relayed) {
+    require(across <= resident, "the pieces of a row cannot all run at once");
+    geometry.row_blocks = std::min(geometry.row_blocks, wave);
+  }
   const std::int64_t turns = ceil_div(groups, geometry.row_blocks);
   if (turns < pass.staging.stages) set_stages(traffic, static_cast<int>(turns), output_bytes, pass);
   return pass;

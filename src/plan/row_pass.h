@@ -1,12 +1,14 @@
 // Turns the choices of a row norm's plan into a complete, checked launch. No tuning lives here.
 #pragma once
 
-#include <limits>
 #include <span>
 
 #include "plan/row_norm.h"
 
 namespace foldnorm::plan {
+
+// More additions into one float32 parameter gradient would cost accuracy.
+inline constexpr std::int64_t kMostTurns = 1024;
 
 // What a pass over the rows reads and writes.
 struct RowTraffic {
@@ -25,17 +27,23 @@ struct RowTraffic {
   [[nodiscard]] int output_bytes() const;  // of the widest output, for each column
 };
 
+// How the pieces of a row, if there are several, come to know its statistic.
+enum class Join : std::uint8_t {
+  cluster,
+  relay,  // through the workspace, while the whole grid runs at once
+  split,  // through the workspace, between a kernel that folds and one that reads again to map
+};
+
 // How one row is cut over threads. It alone sets the order of the row's additions.
 struct Cut {
   int packs = 1;
   int threads = 1;
-  bool split = false;  // if there are several pieces
+  Join join = Join::cluster;
 };
 
 struct StagedChoices {
   int teams = 1;
   int stages = 1;  // at most: fewer if that keeps blocks resident, or if there are fewer turns
-  std::int64_t most_row_blocks = std::numeric_limits<std::int64_t>::max();
   bool reversed = false;
   bool general = false;  // even if the operands are uniform
 };
@@ -48,10 +56,13 @@ int most_staged_threads(const RowTraffic& traffic, Variant variant, const Card& 
 int most_staged_threads(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
                         const Card& card);
 
+// Partial gradients take at most half the input's size, or 2 MiB.
+std::int64_t most_row_blocks(const RowTraffic& traffic);
+
 // Whether one block can stage a whole row, even if only one at a time.
 bool fits_in_block(const RowTraffic& traffic, const Card& card);
 
-void size_split_workspace(std::int64_t rows, RowNormPlan& plan);
+void size_statistics_workspace(std::int64_t rows, RowNormPlan& plan);
 
 RowPass staged_pass(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
                     StagedChoices choices, const Card& card, const Forced& forced);

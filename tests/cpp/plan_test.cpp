@@ -11,7 +11,10 @@ namespace foldnorm::plan {
 namespace {
 
 Card without_clusters(int multiprocessors, int shared_kib) {
-  Card card = {.multiprocessors = multiprocessors, .shared_bytes = shared_kib << 10};
+  Card card = {.multiprocessors = multiprocessors,
+               .shared_bytes = shared_kib << 10,
+               .cache_bytes = 32 << 20,
+               .runs_grid_at_once = true};
   card.resident_clusters[1] = multiprocessors;
   return card;
 }
@@ -97,6 +100,12 @@ void expect_launchable(const RowPass& pass, std::int64_t rows, std::int64_t widt
   EXPECT_LE(pass.shared_bytes, card.shared_bytes);
   EXPECT_LE(geometry.cluster, card.max_cluster);
   EXPECT_GE(geometry.row_blocks, 1);
+  if (geometry.relayed) {
+    const std::int64_t together =
+        ceil_div(geometry.pieces * geometry.row_blocks, card.multiprocessors);
+    EXPECT_LE(together * geometry.block_threads(), 512);
+    EXPECT_LE(together * pass.shared_bytes, card.shared_bytes);
+  }
   if (pass.skeleton == Skeleton::staged) {
     EXPECT_LE(geometry.row_blocks, 65535);
   } else {
@@ -145,6 +154,16 @@ TEST(RowNormPlan, FewWideRowsSpreadOverTheCard) {
   const Geometry geometry =
       make_plan(dense(16, 16384, DType::float32).forward, kCards[0], {}).pass.geometry;
   EXPECT_GE(geometry.row_blocks * geometry.cluster, kCards[0].multiprocessors / 2);
+}
+
+TEST(RowNormPlan, RowsThatFitOnTheCardAreReadOnce) {
+  for (const Card& card : {kCards[0], kCards[2]}) {
+    for (const std::int64_t width : {40'000, 131'073, 200'704, 262'143, 262'144, 800'000}) {
+      const auto [forward, backward] = dense(256, width, DType::bfloat16);
+      EXPECT_FALSE(make_plan(forward, card, {}).pass.geometry.split()) << width;
+      EXPECT_FALSE(make_plan(backward, card, {}).pass.geometry.split()) << width;
+    }
+  }
 }
 
 TEST(RowNormPlan, FrozenParametersNeedNoWorkspace) {

@@ -10,7 +10,7 @@ import foldnorm
 
 pytestmark = pytest.mark.cuda
 
-SHAPES = [(16, 16384), (4000, 768), (40, 4099), (3, 600_000)]
+SHAPES = [(16, 16384), (4000, 768), (40, 4099), (3, 600_000), (40, 300_000)]
 
 
 def make_inputs(rows, width):
@@ -94,6 +94,7 @@ def temporary_bytes(call):
         (2048, 4096),
         (16384, 768),
         (64, 131072),
+        (64, 262144),
         (4, 2_000_000),
     ],
 )

@@ -33,25 +33,28 @@ def pack_of(dtype):
     return 16 // dtype.itemsize
 
 
-# (threads in a team, pieces of a row, split)
+# (threads in a team, pieces of a row, how those are joined)
+IN_CLUSTER = "split=0"
 TEAMS = {
-    "lane": (1, 1, 0),
-    "lanes": (8, 1, 0),
-    "warp": (32, 1, 0),
-    "warps": (96, 1, 0),
-    "cluster": (64, 3, 0),
-    "large_cluster": (128, 16, 0),
+    "lane": (1, 1, IN_CLUSTER),
+    "lanes": (8, 1, IN_CLUSTER),
+    "warp": (32, 1, IN_CLUSTER),
+    "warps": (96, 1, IN_CLUSTER),
+    "cluster": (64, 3, IN_CLUSTER),
+    "large_cluster": (128, 16, IN_CLUSTER),
 }
-SPLIT_TEAMS = {"split": (64, 5, 1), "split_lanes": (4, 40, 1)}
+SPLIT_TEAMS = {"split": (64, 5, "split=1"), "split_lanes": (4, 40, "split=1")}
+RELAY_TEAMS = {"relay": (64, 5, "relay=1"), "long_relay": (32, 37, "relay=1")}
+ALL_TEAMS = TEAMS | SPLIT_TEAMS | RELAY_TEAMS
 
 
 def forced_cut(team, packs, pack):
     """The words that force a cut, and a width that leaves its last threads partly empty."""
-    threads, pieces, split = (TEAMS | SPLIT_TEAMS)[team]
-    if pieces > 1 and not split:
+    threads, pieces, join = ALL_TEAMS[team]
+    if pieces > 1 and join == IN_CLUSTER:
         needs_clusters()
     width = (threads * pieces * packs - threads // 3) * pack
-    return f"packs={packs} threads={threads} split={split}", width, f"pieces={pieces}"
+    return f"packs={packs} threads={threads} {join}", width, f"pieces={pieces}"
 
 
 @pytest.mark.parametrize("team", TEAMS)
@@ -119,7 +122,7 @@ def test_direct_backward(norm, team, dtype):
         assert_followed(plans[1], "direct", f"lanes={lanes}", pieces, *cut.split())
 
 
-@pytest.mark.parametrize("team", TEAMS | SPLIT_TEAMS)
+@pytest.mark.parametrize("team", ALL_TEAMS)
 @pytest.mark.parametrize("staging", ["staged", "staged-general", "staged-ragged"])
 def test_staged(norm, team, staging, dtype):
     ragged = staging == "staged-ragged"
@@ -138,8 +141,8 @@ def test_staged(norm, team, staging, dtype):
                 f"{cut} staged=1 general={int(staging != 'staged')} stages={stages} columns=0 "
                 f"row_blocks={stages % 3 + 1} reversed={stages % 2}"
             )
-            forced[direction] += f" teams={max(1, 128 // (TEAMS | SPLIT_TEAMS)[team][0])}"
-            rows = 11 + 1500 // (TEAMS | SPLIT_TEAMS)[team][0]
+            forced[direction] += f" teams={max(1, 128 // ALL_TEAMS[team][0])}"
+            rows = 11 + 1500 // ALL_TEAMS[team][0]
             x = torch.randn(rows, width, dtype=dtype, device="cuda")
             with foldnorm.plans.watch(*forced) as plans:
                 check_norm(
@@ -186,19 +189,19 @@ def test_as_on_a_card_without_clusters(norm, rows, width, dtype):
     with foldnorm.plans.watch("hopper=0", "hopper=0") as plans:
         check_rows(norm, rows, width, dtype, "cuda")
         check_tanimoto(*related_pair((rows, width), dtype, "cuda"))
-    assert all(" pieces=1 " in plan or " split=1 " in plan for plan in plans)
+    assert all({"pieces=1", "split=1", "relay=1"} & set(plan.split()) for plan in plans)
 
 
 @pytest.mark.parametrize("team", TEAMS | SPLIT_TEAMS)
 def test_tanimoto(team, dtype):
-    threads, pieces, split = (TEAMS | SPLIT_TEAMS)[team]
-    if pieces > 1 and not split:
+    threads, pieces, join = ALL_TEAMS[team]
+    if pieces > 1 and join == IN_CLUSTER:
         needs_clusters()
     x, y = related_pair((7, pieces * max(threads, 8) * 64 - 5), dtype, "cuda")
     for packs in (1, 2, 4):
         words = [f"packs={packs}", f"threads={threads}", f"pieces={pieces}"]
         with foldnorm.plans.watch(
-            " ".join([*words, f"split={split}"]), " ".join([*words, f"reversed={packs % 2}"])
+            " ".join([*words, join]), " ".join([*words, f"reversed={packs % 2}"])
         ) as plans:
             check_tanimoto(x, y)
             check_tanimoto(x, shifted(y))
