@@ -15,16 +15,21 @@ __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Makes the words seem to change, or the assembler would unpack them early and keep the floats.
+template <DType D>
+__device__ __forceinline__ void keep_packed(Pack<D>& pack) {
+  if constexpr (kSizeOf<D> < 4) {
+    for (std::uint32_t& word : pack.word) word = computed_once(word + blockIdx.z);
+  }
+}
+
 // Where registers are short, a row stays packed and is unpacked anew for each pass.
 template <DType D, int K>
 __device__ __forceinline__ void unpack_again(Pack<D> (&packs)[K], float* values) {
-  if constexpr (kSizeOf<D> < 4) {
-    unrolled<K>([&](int k) {
-      // The assembler would keep the first pass's values, unless the words seem to change.
-      for (std::uint32_t& word : packs[k].word) word = computed_once(word + blockIdx.z);
-      packs[k].unpack(values + k * kPackElements<D>);
-    });
-  }
+  unrolled<K>([&](int k) {
+    keep_packed(packs[k]);
+    packs[k].unpack(values + k * kPackElements<D>);
+  });
 }
 
 // A thread's share of its team's row. The grid is row blocks by pieces.
@@ -33,9 +38,9 @@ class DirectRow : public PackSlice<kPackElements<D>, K, int> {
  public:
   // A team past the last row repeats that row and writes nothing, so it can join every barrier.
   __device__ __forceinline__ DirectRow(std::int64_t rows, std::int64_t width, int packs,
-                                       unsigned row_block)
+                                       unsigned row_block, unsigned row_in_block = threadIdx.y)
       : PackSlice<kPackElements<D>, K, int>(static_cast<int>(width), packs, blockIdx.y) {
-    const std::int64_t own = std::int64_t{row_block} * blockDim.y + threadIdx.y;
+    const std::int64_t own = std::int64_t{row_block} * blockDim.y + row_in_block;
     is_real = own < rows;
     index = computed_once(is_real ? own : rows - 1);
   }
@@ -67,6 +72,11 @@ class DirectRow : public PackSlice<kPackElements<D>, K, int> {
   // registers than one that may not.
   __device__ __forceinline__ unsigned column_of(int k) const {
     return this->has_pack(k) ? this->first + k * this->step : 0;
+  }
+
+  // Frees the registers in which the compiler would keep each column_of() for its next use.
+  __device__ __forceinline__ void forget_columns() {
+    this->first = computed_once(this->first + static_cast<int>(blockIdx.z));
   }
 
   template <DType P>

@@ -11,6 +11,8 @@ class StagedBackward {
   using Stager = AnyStager;
   using Slice = typename Stager::Slice;
   static constexpr int kInputs = 3;
+  // The general kernels for whole packs have no registers to spare before the map.
+  static constexpr int kEarlyInputs = Stager::kGeneral && Slice::kPack > 1 ? 0 : 2;
 
   static __device__ __forceinline__ const ConstRows& input(const Args& args, int i) {
     return i == 0 ? args.input : i == 1 ? args.grad_output : args.grad_sum;

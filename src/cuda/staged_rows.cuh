@@ -5,6 +5,7 @@
 // An Op is built from (args, step, slice, stager) and has:
 //   Args, Statistic         its arguments, and what a row folds into
 //   input(args, i)          the i-th of its kInputs operands, which may be absent
+//   kEarlyInputs            how many of them may be overwritten before map()
 //   look_ahead(row)         starts loading what it needs of the next row beside those
 //   load(row, stage)        takes the row from shared memory
 //   fold()                  returns the thread's Statistic
@@ -47,19 +48,20 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const std::int64_t row_step = schedule.row_step;
   std::int64_t row = schedule.first_row + (blockIdx.y * blockDim.y + threadIdx.y);
   const auto stage_at = [&](int stage) { return shared_memory() + stage * staging.stage_bytes; };
-  const auto fetch = [&](int turn, std::int64_t its_row, int stage) {
-    if (turn < schedule.turns) {
-      its_row = computed_once(its_row);
-      unrolled<Op::kInputs>([&](int i) {
-        if (Op::input(args, i).data == nullptr) return;
-        stager.fetch(Op::input(args, i), its_row, staging.inputs[i], stage_at(stage));
-      });
-    }
-    close_copy_group();
+  const auto fetch = [&](int turn, std::int64_t its_row, int stage, int first, int end) {
+    if (turn >= schedule.turns) return;
+    its_row = computed_once(its_row);
+    unrolled<Op::kInputs>([&](int i) {
+      if (i < first || i >= end || Op::input(args, i).data == nullptr) return;
+      stager.fetch(Op::input(args, i), its_row, staging.inputs[i], stage_at(stage));
+    });
   };
 
 #pragma unroll 1
-  for (int stage = 0; stage < staging.stages; ++stage) fetch(stage, row + stage * row_step, stage);
+  for (int stage = 0; stage < staging.stages; ++stage) {
+    fetch(stage, row + stage * row_step, stage, 0, Op::kInputs);
+    close_copy_group();
+  }
   Op op(args, step, slice, stager, inverse_width);
   auto* statistics = static_cast<float4*>(step.statistics);
   Statistic next_total = {};
@@ -88,16 +90,22 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       if (threadIdx.x % kWarp == 0 && row < args.rows) {
         statistics[(row * gridDim.x + piece) * warps + threadIdx.x / kWarp] = to_slot(total);
       }
-    } else {
-      if (step.phase != Phase::map) total = fold(total);
+    } else if (step.phase != Phase::map) {
+      total = fold(total);
       if (step.phase == Phase::relay) {
         if (row < args.rows) total = relay(total, statistics + row * gridDim.x, piece, gridDim.x);
         total = fold(total);
       }
-      op.map(row, total, stage_at(stage));
     }
-    stager.sync();
-    fetch(turn + staging.stages, row + schedule.fetch_ahead, stage);
+    // Loads return in order. Here the copies hold up neither a relay nor the look ahead.
+    const auto refill = [&](int first, int end) {
+      stager.sync();
+      fetch(turn + staging.stages, row + schedule.fetch_ahead, stage, first, end);
+    };
+    if constexpr (Op::kEarlyInputs > 0) refill(0, Op::kEarlyInputs);
+    if (step.phase != Phase::fold) op.map(row, total, stage_at(stage));
+    if constexpr (Op::kEarlyInputs < Op::kInputs) refill(Op::kEarlyInputs, Op::kInputs);
+    close_copy_group();
     stage = stage + 1 == staging.stages ? 0 : stage + 1;
   }
   op.finish(piece);

@@ -18,6 +18,7 @@ class AlignedStager {
  public:
   static constexpr int N = kPackElements<D>;
   static constexpr int K = kElements / N;
+  static constexpr bool kGeneral = false;
   using Slice = PackSlice<N, K>;
 
   __device__ __forceinline__ AlignedStager(const Slice& slice, const plan::RowPass& pass,
@@ -75,6 +76,7 @@ class AlignedStager {
 template <class AnySlice>
 class GeneralStager {
  public:
+  static constexpr bool kGeneral = true;
   using Slice = AnySlice;
 
   __device__ __forceinline__ GeneralStager(const Slice& slice, const plan::RowPass& pass,

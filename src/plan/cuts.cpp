@@ -73,17 +73,15 @@ Cut cut_into(std::int64_t row_packs, int pieces, int most_packs) {
   return {static_cast<int>(ceil_div(piece_packs, threads)), threads};
 }
 
-Cut direct_cut(std::int64_t row_packs, int least_threads) {
+Cut direct_cut(std::int64_t row_packs) {
   // Within a warp, two packs a thread are quickest if they leave few lanes idle.
   Cut best = cut_into(row_packs, 1, 2);
-  best.threads = std::max(best.threads, least_threads);
   if (best.threads <= kWarp && 8 * row_packs >= 7 * best.packs * best.threads) return best;
   // Otherwise the fewest instructions win. A thread's own overhead is about one pack's.
   const auto cost = [](Cut cut) { return cut.threads * (cut.packs + 1); };
   for (const int packs : {3, 4}) {
     const Cut cut = cut_into(row_packs, 1, packs);
-    if (cut.threads >= std::max(least_threads, kLanesForSectors) && cost(cut) <= cost(best))
-      best = cut;
+    if (cut.threads >= kLanesForSectors && cost(cut) <= cost(best)) best = cut;
   }
   return best;
 }

@@ -9,7 +9,7 @@ namespace foldnorm::plan {
 Cut cut_into(std::int64_t row_packs, int pieces, int most_packs);
 
 // For a direct kernel with one block for the row.
-Cut direct_cut(std::int64_t row_packs, int least_threads = 1);
+Cut direct_cut(std::int64_t row_packs);
 
 // The pieces that spread few rows over the card, as far as a cluster reaches.
 int spreading_pieces(std::int64_t rows, std::int64_t row_packs, const Card& card);

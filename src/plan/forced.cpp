@@ -24,7 +24,7 @@ constexpr Choice kChoices[] = {
     {"columns", &Forced::columns, 0, 1},   {"lanes", &Forced::lanes, 1, 512},
     {"reversed", &Forced::reversed, 0, 1}, {"preloads", &Forced::preloads, 0, 1},
     {"even", &Forced::even, 0, 1},         {"hopper", &Forced::hopper, 0, 1},
-    {"relay", &Forced::relay, 0, 1},
+    {"relay", &Forced::relay, 0, 1},       {"shifted", &Forced::shifted, 0, 1},
 };
 
 void apply(std::string_view word, Forced& forced) {

@@ -9,7 +9,8 @@
 namespace foldnorm::plan {
 
 struct Forced {
-  std::optional<int> staged;      // 0: the direct skeleton, where it applies; 1: the staged one
+  std::optional<int> staged;      // 1: the staged skeleton
+  std::optional<int> shifted;     // 1: the shifted kernel, for short or wide aligned rows too
   std::optional<int> preloads;    // direct: 1 loads the parameters before the fold
   std::optional<int> even;        // 0: not the direct kernel for full threads
   std::optional<int> general;     // 1: the staging that takes any dtypes and alignment

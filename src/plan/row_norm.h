@@ -24,8 +24,9 @@ inline constexpr std::array kDirectForward = {Variant{1, 512}, Variant{2, 512}, 
 inline constexpr std::array kEvenForward = {Variant{2, 512},           Variant{3, 256},
                                             Variant{4, 256},           Variant{3, 512, 2, false},
                                             Variant{4, 512, 2, false}, Variant{8, 512, 2, false}};
-inline constexpr std::array kShiftedForward = {Variant{3, 512, 2, false},
-                                               Variant{4, 512, 2, false}};
+inline constexpr int kInStepPacks = 8;  // the shifted variant that needs suits_lean_map()
+inline constexpr std::array kShiftedForward = {Variant{3, 512, 2, false}, Variant{4, 512, 2, false},
+                                               Variant{kInStepPacks, 384, 2, false}};
 inline constexpr std::array kDirectBackward = {Variant{2, 512}, Variant{4, 256}};
 // Staged kernels keep their columns' parameters or gradients in registers while many rows pass
 // through shared memory. `holds` counts elements, and one full block fills the register file.
@@ -34,7 +35,8 @@ inline constexpr std::array kStagedBackward = {Variant{16, 512}, Variant{24, 384
 // For widths that are not whole packs. Runs of these lengths put the lanes of a warp an odd number
 // of words apart, each in a bank of its own.
 inline constexpr std::array kRaggedForward = {Variant{18, 512}, Variant{22, 512}, Variant{30, 384}};
-inline constexpr std::array kRaggedBackward = {Variant{18, 384}, Variant{22, 384}};
+inline constexpr std::array kRaggedBackward = {Variant{14, 512}, Variant{18, 384},
+                                               Variant{22, 384}};
 
 // The dtype that a direct kernel would read the parameters as: float32, or else the input's.
 inline DType direct_parameters(const RowNormBackward& args) {
@@ -51,6 +53,20 @@ inline DType direct_parameters(const RowNormForward& args) {
 inline bool has_usual_parameters(const RowNormForward& args) {
   return args.weight.data != nullptr && args.weight_offset == 0 &&
          (args.bias.data != nullptr) == (args.norm == Norm::layer);
+}
+
+// Whether only the usual parameters need shifting, and both alike: each input row starts as far
+// into a pack as its output does.
+inline bool suits_lean_map(const RowNormForward& args) {
+  const auto alike = [](const void* a, const void* b) {
+    return (reinterpret_cast<std::uintptr_t>(a) - reinterpret_cast<std::uintptr_t>(b)) %
+               kPackBytes ==
+           0;
+  };
+  return has_usual_parameters(args) &&
+         (args.bias.data == nullptr || alike(args.weight.data, args.bias.data)) &&
+         alike(args.input.data, args.output.data) && args.input.group_rows == 0 &&
+         (args.input.stride - args.output.stride) % pack_elements(args.input.dtype) == 0;
 }
 
 // The columns that the shifted kernel moves in packs. They may start up to a pack into the row, and

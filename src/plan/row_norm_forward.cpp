@@ -9,8 +9,9 @@ namespace {
 // Up to this width the cut depends only on the width and the dtypes, so a row has the same bits
 // in any batch and at any address.
 constexpr std::int64_t kInvariantWidth = 8192;
-// A ragged row needs a warp with at least this many packs to be worth the shifted kernel.
-constexpr std::int64_t kLeastShiftedPacks = 64;
+// Shorter ragged rows are too much edge for the shifted kernel.
+constexpr std::int64_t kLeastShiftedPacks = 24;
+constexpr int kLeastShiftedLanes = 8;
 
 bool dtypes_suit_direct(const RowNormForward& args) {
   const DType parameters = direct_parameters(args);
@@ -21,17 +22,33 @@ bool dtypes_suit_direct(const RowNormForward& args) {
 }
 
 // For a direct kernel and a wide row, or nothing if no cluster holds it.
-std::optional<Cut> wide_cut(std::int64_t rows, std::int64_t row_packs, int packs,
+std::optional<Cut> wide_cut(std::int64_t rows, std::int64_t row_packs, int packs, int most_threads,
                             const Card& card) {
-  // Two blocks of 512 threads share a multiprocessor: one loads while the other folds. A cluster
-  // waits until all its blocks have a place, and smaller ones find it sooner.
-  const std::int64_t fewest = ceil_div(row_packs, packs * 512);
+  // Two full blocks share a multiprocessor: one loads while the other folds. A cluster waits until
+  // all its blocks have a place, and smaller ones find it sooner.
+  const std::int64_t fewest = ceil_div(row_packs, packs * most_threads);
   if (fewest > card.max_cluster) return std::nullopt;
   const std::int64_t pieces =
       fewest == 1 ? 1 : std::min<std::int64_t>(ceil_div(row_packs, packs * 256), card.max_cluster);
   return cut_into(row_packs,
                   std::max(static_cast<int>(pieces), spreading_pieces(rows, row_packs, card)),
                   packs);
+}
+
+// Twice the bytes in flight make up for a wide row's longer fold, once the card is full.
+bool wants_eight_packs(const RowNormForward& args, std::int64_t row_packs, const Card& card) {
+  return args.width > kInvariantWidth && row_packs > 4 * 256 &&
+         args.rows * row_packs > std::int64_t{card.multiprocessors} * 4 * 1024;
+}
+
+// Eight packs in every thread, in blocks as near to 256 threads as the width's factors allow.
+std::optional<Cut> full_eight_pack_cut(std::int64_t row_packs, const Card& card) {
+  for (const int warps : {8, 7, 9, 6, 10, 5, 11, 12, 4, 13, 14, 15, 16}) {
+    const int piece_packs = 8 * warps * kWarp;
+    if (row_packs % piece_packs == 0 && row_packs / piece_packs <= card.max_cluster)
+      return Cut{8, warps * kWarp};
+  }
+  return std::nullopt;
 }
 
 bool suits_even(const RowNormForward& args, std::int64_t row_packs, Cut cut) {
@@ -43,14 +60,16 @@ bool suits_even(const RowNormForward& args, std::int64_t row_packs, Cut cut) {
 }
 
 // Small blocks end sooner, and few rows should reach many multiprocessors.
-int direct_teams(std::int64_t rows, Cut cut, const Card& card) {
-  return teams_in_block(cut.threads, cut.packs > 2 ? 64 : 128,
-                        ceil_div(rows, card.multiprocessors));
+int direct_teams(std::int64_t rows, Cut cut, bool shifted, const Card& card) {
+  int threads = cut.packs > 2 ? 64 : 128;
+  if (shifted && cut.threads < kWarp) threads = 8 * kWarp;  // a warp for each alignment
+  return teams_in_block(cut.threads, threads, ceil_div(rows, card.multiprocessors));
 }
 
-bool should_preload(const RowNormForward& args, Cut cut, const Card& card) {
+bool should_preload(const RowNormForward& args, Skeleton skeleton, Cut cut, const Card& card) {
   if (cut.packs <= 2) return true;
   if (cut.packs > 4 || cut.threads > 256) return false;
+  if (skeleton == Skeleton::even && cut.packs == 3) return true;  // which costs few registers
   // Preloading halves the resident warps, which only a problem of one wave can afford.
   const std::int64_t threads =
       args.rows * args.width / (cut.packs * pack_elements(args.input.dtype));
@@ -76,51 +95,76 @@ RowPass plan_staged(const RowTraffic& traffic, std::optional<Cut> fixed, const C
                      forced);
 }
 
+RowPass plan_direct(const RowNormForward& args, Skeleton skeleton,
+                    std::span<const Variant> variants, std::int64_t row_packs, Cut cut,
+                    const Card& card, const Forced& forced) {
+  cut = with_forced(cut, row_packs, forced);
+  const bool shifted = skeleton == Skeleton::shifted;
+  const bool preloads =
+      !shifted && forced.preloads.value_or(should_preload(args, skeleton, cut, card) ? 1 : 0) != 0;
+  RowPass pass = direct_pass(args.rows, row_packs, variants, cut,
+                             forced.teams.value_or(direct_teams(args.rows, cut, shifted, card)),
+                             preloads, card);
+  const int holds = variants[pass.variant].holds;
+  require(skeleton != Skeleton::even || holds == cut.packs, "no even kernel has that many packs");
+  require(!shifted || holds < kInStepPacks || suits_lean_map(args),
+          "the largest shifted kernel needs the usual operands");
+  require(!shifted || cut.threads >= kLeastShiftedLanes, "too few lanes for the shifted kernel");
+  pass.skeleton = skeleton;
+  pass.pack = pack_elements(args.input.dtype);
+  return pass;
+}
+
+std::optional<RowPass> plan_aligned(const RowNormForward& args, std::int64_t packs,
+                                    const Card& card, const Forced& forced) {
+  const auto is_even = [&](const std::optional<Cut>& cut) {
+    return cut && forced.even != 0 && suits_even(args, packs, with_forced(*cut, packs, forced));
+  };
+  auto cut = wants_eight_packs(args, packs, card) ? full_eight_pack_cut(packs, card) : std::nullopt;
+  if (!is_even(cut)) {
+    cut = args.width <= kInvariantWidth ? direct_cut(packs)
+                                        : wide_cut(args.rows, packs, 4, 512, card);
+  }
+  if (!cut) return std::nullopt;
+  if (is_even(cut))
+    return plan_direct(args, Skeleton::even, kEvenForward, packs, *cut, card, forced);
+  return plan_direct(args, Skeleton::direct, kDirectForward, packs, *cut, card, forced);
+}
+
+std::optional<RowPass> plan_shifted(const RowNormForward& args, const Card& card,
+                                    const Forced& forced) {
+  const int pack = pack_elements(args.input.dtype);
+  const std::int64_t packs = shifted_body(args.width, pack) / pack;
+  if (args.residual.data != nullptr ||
+      packs < (forced.shifted == 1 ? 2 * kLeastShiftedLanes + 1 : kLeastShiftedPacks)) {
+    return std::nullopt;
+  }
+  std::optional<Cut> cut;
+  if (packs <= 4 * kWarp) {
+    cut = cut_into(packs, 1, 4);
+  } else if (args.width <= kInvariantWidth) {
+    cut = direct_cut(packs);
+  } else if (wants_eight_packs(args, packs, card) && suits_lean_map(args)) {
+    cut = wide_cut(args.rows, packs, kInStepPacks, kShiftedForward.back().max_threads, card);
+  } else {
+    cut = wide_cut(args.rows, packs, 4, 512, card);
+  }
+  if (!cut) return std::nullopt;
+  return plan_direct(args, Skeleton::shifted, kShiftedForward, packs, *cut, card, forced);
+}
+
 RowPass plan_rows(const RowNormForward& args, const Card& card, const Forced& forced) {
   const RowTraffic traffic = {
       args.rows, args.width, {args.input, args.residual}, {args.output, args.sum}};
   const bool invariant = args.width <= kInvariantWidth;
-  const bool allowed = !forced.needs_staging() && dtypes_suit_direct(args);
-  const auto direct = [&](Skeleton skeleton, std::span<const Variant> variants,
-                          std::int64_t row_packs, Cut cut) {
-    cut = with_forced(cut, row_packs, forced);
-    const bool preloads = skeleton != Skeleton::shifted &&
-                          forced.preloads.value_or(should_preload(args, cut, card) ? 1 : 0) != 0;
-    RowPass pass =
-        direct_pass(args.rows, row_packs, variants, cut,
-                    forced.teams.value_or(direct_teams(args.rows, cut, card)), preloads, card);
-    pass.skeleton = skeleton;
-    pass.pack = pack_elements(args.input.dtype);
-    return pass;
-  };
-
-  const bool aligned =
-      traffic.uniform() && starts_aligned(as_row(args.weight)) && starts_aligned(as_row(args.bias));
-  if (allowed && aligned) {
-    const std::int64_t packs = traffic.row_packs();
-    const auto is_even = [&](const std::optional<Cut>& cut) {
-      return cut && forced.even != 0 && suits_even(args, packs, with_forced(*cut, packs, forced));
-    };
-    const auto cut = invariant ? direct_cut(packs) : wide_cut(args.rows, packs, 4, card);
-    // Twice the bytes in flight make up for a wide row's longer fold, once the card is full.
-    if (packs > 4 * 256 && !invariant &&
-        args.rows * packs > std::int64_t{card.multiprocessors} * 4 * 1024) {
-      if (const auto deep = wide_cut(args.rows, packs, 8, card); is_even(deep))
-        return direct(Skeleton::even, kEvenForward, packs, *deep);
+  if (!forced.needs_staging() && dtypes_suit_direct(args)) {
+    std::optional<RowPass> pass;
+    if (traffic.uniform() && starts_aligned(as_row(args.weight)) &&
+        starts_aligned(as_row(args.bias)) && forced.shifted != 1) {
+      pass = plan_aligned(args, traffic.row_packs(), card, forced);
     }
-    if (is_even(cut)) return direct(Skeleton::even, kEvenForward, packs, *cut);
-    if (cut) return direct(Skeleton::direct, kDirectForward, packs, *cut);
-  } else if (allowed && args.residual.data == nullptr && (traffic.ragged() || !invariant)) {
-    const int pack = pack_elements(args.input.dtype);
-    const std::int64_t packs = shifted_body(args.width, pack) / pack;
-    if (packs >= (forced.staged == 0 ? kWarp : kLeastShiftedPacks)) {
-      const auto cut = invariant ? direct_cut(packs, kWarp) : wide_cut(args.rows, packs, 4, card);
-      if (cut) {
-        const RowPass pass = direct(Skeleton::shifted, kShiftedForward, packs, *cut);
-        require(pass.geometry.threads >= kWarp, "the shifted kernel needs a warp for a row");
-        return pass;
-      }
-    }
+    if (!pass && (traffic.ragged() || !invariant)) pass = plan_shifted(args, card, forced);
+    if (pass) return *pass;
   }
   // Whole packs keep the direct kernel's cut, and so its bits, unless the card has too little
   // shared memory.

@@ -5,9 +5,11 @@ import itertools
 import pytest
 import torch
 from oracle import (
+    assert_accurate,
     check_norm,
     check_rows,
     check_tanimoto,
+    exact_norm,
     make_parameters,
     our_norm,
     padded,
@@ -41,11 +43,17 @@ TEAMS = {
     "warp": (32, 1, IN_CLUSTER),
     "warps": (96, 1, IN_CLUSTER),
     "cluster": (64, 3, IN_CLUSTER),
-    "large_cluster": (128, 16, IN_CLUSTER),
+    "large_cluster": (96, 11, IN_CLUSTER),
 }
 SPLIT_TEAMS = {"split": (64, 5, "split=1"), "split_lanes": (4, 40, "split=1")}
 RELAY_TEAMS = {"relay": (64, 5, "relay=1"), "long_relay": (32, 37, "relay=1")}
 ALL_TEAMS = TEAMS | SPLIT_TEAMS | RELAY_TEAMS
+
+
+def few_rows(team):
+    """Enough for several warps and blocks, and no more: racecheck is slow."""
+    threads, pieces, _ = ALL_TEAMS[team]
+    return 37 if threads < 32 else 5 if pieces == 1 else 3
 
 
 def forced_cut(team, packs, pack):
@@ -61,7 +69,7 @@ def forced_cut(team, packs, pack):
 def test_direct_forward(norm, team, dtype):
     for packs, preloads in [(1, 1), (2, 1), (3, 1), (4, 1), (3, 0), (4, 0)]:
         cut, width, pieces = forced_cut(team, packs, pack_of(dtype))
-        x = torch.randn(21, width, dtype=dtype, device="cuda")
+        x = torch.randn(few_rows(team), width, dtype=dtype, device="cuda")
         for parameters, options in itertools.product(
             {dtype, torch.float32}, [{}, {"residual": x.flip(0), "weight_offset": 1.0}]
         ):
@@ -79,7 +87,7 @@ def test_even_forward(norm, team, dtype):
     for (packs, preloads), parameters in itertools.product(variants, {dtype, torch.float32}):
         cut = forced_cut(team, packs, pack_of(dtype))[0] + f" preloads={preloads}"
         width = threads * pieces * packs * pack_of(dtype)
-        x = padded(torch.randn(21, width, dtype=dtype, device="cuda"), 8)
+        x = padded(torch.randn(few_rows(team), width, dtype=dtype, device="cuda"), 8)
         operands = (norm, x, (width,), *make_parameters(norm, width, parameters, "cuda"))
         with foldnorm.plans.watch(cut) as plans:
             output = check_norm(*operands)[0]
@@ -89,19 +97,28 @@ def test_even_forward(norm, team, dtype):
                 assert torch.equal(our_norm(*operands)[0], output)
 
 
-@pytest.mark.parametrize("team", [name for name, (threads, _, _) in TEAMS.items() if threads >= 32])
+@pytest.mark.parametrize("team", [team for team in TEAMS if team != "lane"])
 def test_shifted_forward(norm, team, dtype):
-    for packs, parameters in itertools.product((2, 3, 4), {dtype, torch.float32}):
+    for packs, parameters in itertools.product((3, 4, 8), {dtype, torch.float32}):
         cut, width, pieces = forced_cut(team, packs, pack_of(dtype))
         width += 2 * packs - 1
-        x = torch.randn(21, width, dtype=dtype, device="cuda")
+        x = torch.randn(few_rows(team), width, dtype=dtype, device="cuda")
         weight, bias = make_parameters(norm, width, parameters, "cuda")
-        with foldnorm.plans.watch(f"{cut} staged=0") as plans:
-            check_norm(norm, x, (width,), weight, bias)
-            check_norm(norm, shifted(x, 3), (width,), shifted(weight), weight_offset=1.0)
-            check_norm(norm, padded(x, 6, 1), (width,), None, bias)
-        for plan in plans[::2]:
-            assert_followed(plan, "shifted", pieces, *cut.split())
+        teams = " teams=32" if team == "lanes" else ""
+        with foldnorm.plans.watch(f"{cut} shifted=1{teams}") as plans:
+            output = check_norm(norm, x, (width,), weight, bias)[0]
+            moved = [None if each is None else shifted(each) for each in (weight, bias)]
+            assert torch.equal(our_norm(norm, x, (width,), *moved)[0], output)
+            if packs <= 4:
+                assert torch.equal(our_norm(norm, shifted(x, 3), (width,), weight, bias)[0], output)
+                check_norm(norm, padded(x, 6, 1), (width,), shifted(weight), weight_offset=1.0)
+                check_norm(norm, x, (width,), None, bias, frozen=("x", "bias"))
+            if norm == "layer":
+                assert torch.equal(foldnorm.layer_norm_(x, width, weight, bias), output)
+        for plan in plans:
+            if plan.startswith("shifted"):
+                assert_followed(plan, pieces, *cut.split())
+        assert sum(plan.startswith("shifted") for plan in plans) >= (5 if packs <= 4 else 2)
 
 
 @pytest.mark.parametrize("team", TEAMS)
@@ -110,7 +127,7 @@ def test_direct_backward(norm, team, dtype):
         [(1, 1), (2, 8), (3, 32), (4, 64)], {dtype, torch.float32}
     ):
         cut, width, pieces = forced_cut(team, packs, pack_of(dtype))
-        x = torch.randn(21, width, dtype=dtype, device="cuda")
+        x = torch.randn(few_rows(team), width, dtype=dtype, device="cuda")
         with foldnorm.plans.watch(backward=f"{cut} columns=1 lanes={lanes}") as plans:
             check_norm(
                 norm,
@@ -137,12 +154,12 @@ def test_staged(norm, team, staging, dtype):
             cut, width, pieces = forced_cut(team, elements // pack, pack)
             width -= ragged and width % 2 == 0
             forced = ["", ""]
+            teams, row_blocks = max(1, 64 // ALL_TEAMS[team][0]), stages % 3 + 1
             forced[direction] = (
                 f"{cut} staged=1 general={int(staging != 'staged')} stages={stages} columns=0 "
-                f"row_blocks={stages % 3 + 1} reversed={stages % 2}"
+                f"teams={teams} row_blocks={row_blocks} reversed={stages % 2}"
             )
-            forced[direction] += f" teams={max(1, 128 // ALL_TEAMS[team][0])}"
-            rows = 11 + 1500 // ALL_TEAMS[team][0]
+            rows = teams * row_blocks * stages + 1 + teams // 2  # a stage is used twice
             x = torch.randn(rows, width, dtype=dtype, device="cuda")
             with foldnorm.plans.watch(*forced) as plans:
                 check_norm(
@@ -153,6 +170,25 @@ def test_staged(norm, team, staging, dtype):
                     residual=x.flip(0) if stages < 3 else None,
                 )
             assert_followed(plans[direction], staging, pieces, *cut.split())
+
+
+@pytest.mark.parametrize("forced", ["packs=8 threads=64 shifted=1", "packs=17 threads=64 relay=1"])
+def test_hard_values_in_the_kernels_of_large_problems(forced):
+    width = 9001
+    x = torch.randn(6, width, device="cuda")
+    x[0], x[1] = 0.1, torch.finfo(x.dtype).max
+    x[2] = 100 + 0.01 * x[2]
+    x[3, 0], x[3, -1] = torch.nan, torch.inf
+    x[5, 0] = 1e5
+    weight, bias = make_parameters("layer", width, x.dtype, "cuda")
+    with foldnorm.plans.watch(forced) as plans:
+        output = foldnorm.layer_norm(x, width, weight, bias)
+    assert_followed(plans[0], *forced.replace("shifted=1", "shifted").split())
+    exact = exact_norm("layer", x, (width,), weight, bias)
+    assert torch.equal(output[:2], bias.expand(2, -1))
+    assert (output[2] - exact[2]).abs().max() < 5e-3
+    assert not output[3].isfinite().any()
+    assert_accurate(output[4:], exact[4:])
 
 
 @pytest.mark.parametrize("width", [13, 100, 1003])
@@ -215,7 +251,10 @@ def test_a_frozen_parameter_costs_nothing(norm):
     assert "column" not in plans[1]
 
 
-@pytest.mark.parametrize("forced", ["threads=48", "packs=9", "speed=11", "packs"])
+@pytest.mark.parametrize(
+    "forced", ["threads=48", "packs=9", "packs=2 preloads=0", "speed=11", "packs"]
+)
 def test_an_impossible_plan_is_refused(forced):
+    x = torch.ones(2, 64, dtype=torch.float16, device="cuda")
     with foldnorm.plans.watch(forced), pytest.raises(RuntimeError, match="plan"):
-        foldnorm.layer_norm(torch.ones(2, 64, dtype=torch.float16, device="cuda"), 64)
+        foldnorm.layer_norm(x, 64, x[0], x[1])

@@ -45,6 +45,9 @@ def test_wide_rows_and_their_neighbours(norm, width, dtype, device):
         (66_000, 33),
         (2, 1_200_001),
         (300, 20_000),
+        (3000, 301),
+        (150, 40_001),
+        (30, 300_000),
     ],
 )
 def test_few_and_many_rows(norm, rows, width, dtype, device):

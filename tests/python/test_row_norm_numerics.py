@@ -7,7 +7,7 @@ from oracle import assert_accurate, check_norm, exact_norm, make_parameters, our
 import foldnorm
 
 # One for each way to hold a row.
-WIDTHS = [5, 96, 1000, 4099, 32768, 70_001, 600_000]
+WIDTHS = [5, 96, 301, 1000, 4099, 32768, 70_001, 600_000]
 
 
 @pytest.mark.parametrize("shape", [(0, 16), (3, 0, 4099), (0, 0), (4, 0)])

@@ -1,6 +1,7 @@
 """Runs many cases: they compile side by side in several processes, and are timed one at a time."""
 
 import multiprocessing
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -15,11 +16,15 @@ from foldnorm.bench.measure import Measurement, Result
 _prepared: dict[int, Measurement] = {}  # in each worker; compiled code cannot leave its process
 
 
+def _keep_to_one_core() -> None:
+    # Otherwise Inductor gives each worker a pool of processes as large as the machine.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
 def _prepare(
     index: int, case: Case, names: Sequence[str], modes: Sequence[str], device: torch.device
 ) -> None:
     timing.choose_device(str(device))
-    torch.manual_seed(0)
     _prepared[index] = Measurement(case, names, modes, device)
     torch.cuda.empty_cache()
 
@@ -51,7 +56,9 @@ def measure_all(
 
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
-        workers = [ProcessPoolExecutor(1, spawn) for _ in range(min(jobs, len(cases)))]
+        workers = [
+            ProcessPoolExecutor(1, spawn, _keep_to_one_core) for _ in range(min(jobs, len(cases)))
+        ]
         for worker in workers:
             stack.callback(worker.shutdown, cancel_futures=True)
         preparing = {
