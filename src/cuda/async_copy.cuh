@@ -16,15 +16,23 @@ __device__ __forceinline__ void copy_async(char* to, const char* from) {
 #endif
 }
 
-// Reads only the first `bytes` of the pack. It takes several times the instructions.
-__device__ __forceinline__ void copy_async(char* to, const char* from, int bytes) {
+// Copies the first `bytes` of a pack, an even number, and waits for the last two if they are half a
+// word. cp.async has a form for this, but compute-sanitizer takes that for a read of the whole
+// pack.
+__device__ __forceinline__ void copy_start_of_pack(char* to, const char* from, int bytes) {
+  int at = 0;
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(bytes)
-               : "memory");
-#else
-  for (int i = 0; i < bytes; ++i) to[i] = from[i];
+#pragma unroll 1
+  for (; at + 4 <= bytes; at += 4) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to + at)),
+                 "l"(from + at)
+                 : "memory");
+  }
 #endif
+#pragma unroll 1
+  for (; at < bytes; at += 2) {
+    *reinterpret_cast<std::uint16_t*>(to + at) = *reinterpret_cast<const std::uint16_t*>(from + at);
+  }
 }
 
 __device__ __forceinline__ void close_copy_group() {

@@ -46,26 +46,27 @@ __device__ __forceinline__ void expect_mail(std::uint64_t* barrier, unsigned byt
       "r"(bytes) : "memory");
 }
 
-// `slot` and `barrier` are this block's addresses of what the block of `rank` has too.
-__device__ __forceinline__ void send_mail(unsigned rank, float4* slot, float4 message,
-                                          std::uint64_t* barrier) {
-  FOLDNORM_SM90_ASM(
-      "{ .reg .b32 slot, barrier;"
-      "  mapa.shared::cluster.u32 slot, %0, %2;"
-      "  mapa.shared::cluster.u32 barrier, %1, %2;"
-      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-      "      [slot], {%3, %4, %5, %6}, [barrier]; }" ::"r"(shared_address(slot)),
-      "r"(shared_address(barrier)), "r"(rank), "f"(message.x), "f"(message.y), "f"(message.z),
-      "f"(message.w) : "memory");
+// Where the block of `rank` has what this one has at `address`.
+__device__ __forceinline__ unsigned address_in(unsigned rank, unsigned address) {
+  FOLDNORM_SM90_ASM("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
 }
 
-__device__ __forceinline__ void await_mail(std::uint64_t* barrier, unsigned parity) {
+// `slot` and `barrier` are addresses in the receiver.
+__device__ __forceinline__ void send_mail(unsigned slot, float4 message, unsigned barrier) {
+  FOLDNORM_SM90_ASM(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      "    [%0], {%2, %3, %4, %5}, [%1];" ::"r"(slot),
+      "r"(barrier), "f"(message.x), "f"(message.y), "f"(message.z), "f"(message.w) : "memory");
+}
+
+__device__ __forceinline__ void await_mail(unsigned barrier, unsigned parity) {
   unsigned arrived = 1;
   do {
     FOLDNORM_SM90_ASM(
         "{ .reg .pred done;"
         "  mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2;"
-        "  selp.u32 %0, 1, 0, done; }" : "=r"(arrived) : "r"(shared_address(barrier)),
+        "  selp.u32 %0, 1, 0, done; }" : "=r"(arrived) : "r"(barrier),
         "r"(parity) : "memory");
   } while (arrived == 0);
   __syncwarp();

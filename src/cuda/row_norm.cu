@@ -73,14 +73,6 @@ StagedStep fold_split_rows(const Args& args, const plan::RowNormPlan& plan, cons
   return {plan.pass, Phase::map, plan.overlaps_launches, totals};
 }
 
-// The step for rows that stay on chip from their fold to their map.
-StagedStep single_step(const plan::RowNormPlan& plan, const Context& context,
-                       std::byte* workspace) {
-  if (!plan.pass.geometry.relayed) return {.pass = plan.pass};
-  clear(workspace, plan.partials_bytes, context);
-  return {.pass = plan.pass, .phase = Phase::relay, .statistics = workspace};
-}
-
 RowNormBackward without_input_gradient(RowNormBackward args) {
   args.grad_input = args.grad_residual = {};
   args.grad_sum = {};
@@ -113,8 +105,7 @@ void run(const RowNormForward& args, const plan::RowNormPlan& plan, const Contex
   if (pass.skeleton == plan::Skeleton::direct) return launch_direct(args, pass, context);
   if (pass.skeleton == plan::Skeleton::even) return launch_even(args, pass, context);
   if (pass.skeleton == plan::Skeleton::shifted) return launch_shifted(args, pass, context);
-  if (!pass.geometry.split())
-    return launch_staged(args, single_step(plan, context, workspace), context);
+  if (!pass.geometry.split()) return launch_staged(args, {.pass = pass}, context);
 
   RowNormForward folding = args;
   folding.weight = folding.bias = {};
@@ -138,8 +129,11 @@ void run(const RowNormBackward& args, const plan::RowNormPlan& plan, const Conte
     summing.weight = {};
     return run_with_gradients(summing, {plan.pass, Phase::map}, plan, context, workspace);
   }
-  StagedStep step = single_step(plan, context, workspace);
-  if (plan.pass.geometry.split()) {
+  StagedStep step = {.pass = plan.pass};
+  if (plan.pass.geometry.relayed) {
+    clear(workspace, plan.partials_bytes, context);
+    step = {.pass = plan.pass, .phase = Phase::relay, .statistics = workspace};
+  } else if (plan.pass.geometry.split()) {
     RowNormBackward folding = without_input_gradient(args);
     folding.grad_weight = folding.grad_bias = {};
     with_norm(args.norm, [&](auto math) {

@@ -1,7 +1,7 @@
 // The direct forward pass for the usual case: every thread is full, and the parameters are a
-// module's own. It has the general kernel's bits in half the instructions and a third of the
-// argument bytes, which is 0.4 µs of a small problem's time.
+// module's own. It has the general kernel's bits in half the instructions.
 #include "cuda/direct_rows.cuh"
+#include "cuda/quick_fold.cuh"
 #include "cuda/row_norm_kernels.h"
 
 namespace foldnorm::cuda {
@@ -43,7 +43,9 @@ __global__ void __launch_bounds__(plan::kEvenForward[kIndex].max_threads,
   // In packs, and laid out as in PackSlice.
   const unsigned first =
       (blockIdx.y * blockDim.x + threadIdx.x / kWarp * kWarp) * K + threadIdx.x % kWarp;
-  const unsigned step = team_lanes();
+  const unsigned step = kVariant.team == plan::Team::block || kVariant.team == plan::Team::cluster
+                            ? kWarp
+                            : team_lanes();
   const unsigned own_row = blockIdx.x * blockDim.y + threadIdx.y;
   const std::uint64_t row = min(own_row, args.rows - 1);
 
@@ -68,19 +70,26 @@ __global__ void __launch_bounds__(plan::kEvenForward[kIndex].max_threads,
       if (Math::kCentered) prefetch(address_in(args.bias, k));
     });
   }
-  TeamFold fold(shared_memory(), gridDim.y);
+  const auto output = [&] {
+    return computed_once(args.output + row * args.output_stride + first * kPackBytes);
+  };
+  // Where registers allow, all that comes after the fold is prepared while the row loads.
+  char* to = kPreloads ? output() : nullptr;
+  constexpr bool kQuick = kVariant.team != plan::Team::any;
+  std::conditional_t<kQuick, QuickFold<kVariant.team>, TeamFold> fold(shared_memory(), gridDim.y);
+  const bool any_saved = args.rstd != nullptr || args.mean != nullptr;
+  const unsigned saver = kQuick ? computed_once(any_saved ? first : 1) : first;
 
   float x[K * N];
   unrolled<K>([&](int k) { input[k].unpack(x + k * N); });
   const auto own = fold_slice<Math>(FullSlice<N, K>{}, x, [&] {
     if constexpr (K > 4) unpack_again(input, x);
   });
-  const RowScale scale =
-      Math::scale(fold.template operator()<Counts::equal>(own), args.inverse_width, args.eps);
+  const RowScale scale = Math::scale(fold.of_equals(own), args.inverse_width, args.eps);
   if constexpr (K > 4 || (kSizeOf<P> > kSizeOf<D> && !kPreloads)) unpack_again(input, x);
   if (own_row >= args.rows) return;
 
-  char* to = computed_once(args.output + row * args.output_stride + first * kPackBytes);
+  if constexpr (!kPreloads) to = output();
   unrolled<K>([&](int k) {
     if constexpr (!kPreloads) load_parameters(k);
     float y[N];
@@ -89,7 +98,7 @@ __global__ void __launch_bounds__(plan::kEvenForward[kIndex].max_threads,
     });
     Pack<D>::round(y).store_global(to + k * step * kPackBytes);
   });
-  if (first == 0) Math::save(args, row, scale);
+  if (saver == 0) Math::save(args, row, scale);
 }
 
 }  // namespace

@@ -11,6 +11,7 @@ class StagedBackward {
   using Stager = AnyStager;
   using Slice = typename Stager::Slice;
   static constexpr int kInputs = 3;
+  static constexpr bool kRelays = true;
   // The general kernels for whole packs have no registers to spare before the map.
   static constexpr int kEarlyInputs = Stager::kGeneral && Slice::kPack > 1 ? 0 : 2;
 

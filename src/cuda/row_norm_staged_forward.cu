@@ -12,6 +12,7 @@ class StagedForward {
   using Slice = typename Stager::Slice;
   static constexpr int kInputs = 2;
   static constexpr int kEarlyInputs = 2;
+  static constexpr bool kRelays = false;
 
   static __device__ __forceinline__ const ConstRows& input(const Args& args, int i) {
     return i == 0 ? args.input : args.residual;

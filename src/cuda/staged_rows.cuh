@@ -6,6 +6,7 @@
 //   Args, Statistic         its arguments, and what a row folds into
 //   input(args, i)          the i-th of its kInputs operands, which may be absent
 //   kEarlyInputs            how many of them may be overwritten before map()
+//   kRelays                 whether it has Phase::relay
 //   look_ahead(row)         starts loading what it needs of the next row beside those
 //   load(row, stage)        takes the row from shared memory
 //   fold()                  returns the thread's Statistic
@@ -32,6 +33,11 @@ __device__ __forceinline__ unsigned own_piece(const plan::RowPass& pass) {
   return pass.reversed && pass.geometry.cluster == 1 ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
 }
 
+// Like the gradient of a sum. Every stage has the row once the first, partial turn is replaced.
+__device__ __forceinline__ bool repeats_one_row(const ConstRows& rows) {
+  return rows.stride == 0 && rows.group_rows == 0;
+}
+
 template <class Op, int kMaxThreads>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     staged_rows(const __grid_constant__ typename Op::Args args,
@@ -53,6 +59,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     its_row = computed_once(its_row);
     unrolled<Op::kInputs>([&](int i) {
       if (i < first || i >= end || Op::input(args, i).data == nullptr) return;
+      if (Op::Stager::kGeneral && turn > staging.stages && repeats_one_row(Op::input(args, i)))
+        return;
       stager.fetch(Op::input(args, i), its_row, staging.inputs[i], stage_at(stage));
     });
   };
@@ -92,7 +100,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       }
     } else if (step.phase != Phase::map) {
       total = fold(total);
-      if (step.phase == Phase::relay) {
+      if (Op::kRelays && step.phase == Phase::relay) {
         if (row < args.rows) total = relay(total, statistics + row * gridDim.x, piece, gridDim.x);
         total = fold(total);
       }

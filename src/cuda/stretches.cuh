@@ -34,17 +34,19 @@ class Stretches {
     const int own = mover() * kPackBytes;
     const char* source = start + (own - shift);
     char* target = stretch(buffer, stage) + own;
-    if (staging_.reads_past_rows && row + staging_.stretch_rows < rows_) {
+    const bool reads_past = buffer.reads_past_rows && row + staging_.stretch_rows < rows_;
+    if (reads_past && staging_.movers == kWarp) {
       for_each_pack_of_warp(length_ > 0 ? shift + length_ * size - own : 0,
                             [&](int at) { copy_async(target + at, source + at); });
-    } else {
-      const int elements = length(row);
-      const int end = elements > 0 ? shift + elements * size - own : 0;
-#pragma unroll 1
-      for (int at = 0; at < end; at += staging_.movers * kPackBytes) {
-        copy_async(target + at, source + at, min(end - at, kPackBytes));
-      }
+      return;
     }
+    const int elements = length(row);
+    const int end = elements > 0 ? shift + elements * size - own : 0;
+    int at = 0;
+#pragma unroll 1
+    for (; at < (reads_past ? end : end - (kPackBytes - 1)); at += staging_.movers * kPackBytes)
+      copy_async(target + at, source + at);
+    if (at < end) copy_start_of_pack(target + at, source + at, end - at);
   }
 
   // Where the thread's first element of an operand's row lies in shared memory.

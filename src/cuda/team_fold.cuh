@@ -49,29 +49,36 @@ __device__ __forceinline__ void for_each_distance(int lanes, Step step) {
 // Whether all threads of a team hold equally many elements.
 enum class Counts : std::uint8_t { any, equal };
 
+// Merges with the lane `distance` away, which holds as many elements.
+template <int N>
+__device__ __forceinline__ Sums<N> merge_equal_lane(Sums<N> sums, int distance) {
+#pragma unroll
+  for (float& value : sums.value) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return sums;
+}
+
+__device__ __forceinline__ Moments merge_equal_lane(Moments own, int distance) {
+  return merge_halves(own, {own.count, __shfl_xor_sync(kAllLanes, own.mean, distance),
+                            __shfl_xor_sync(kAllLanes, own.squared_deviations, distance)});
+}
+
 // Folds each group of `lanes` lanes, a power of two. At least its first lane gets the result.
 template <int N>
 __device__ __forceinline__ Sums<N> fold_lanes(Sums<N> sums, int lanes,
                                               bool /*equal_counts*/ = false) {
-  for_each_distance(lanes, [&](int distance) {
-#pragma unroll
-    for (float& value : sums.value) value += __shfl_xor_sync(kAllLanes, value, distance);
-  });
+  for_each_distance(lanes, [&](int distance) { sums = merge_equal_lane(sums, distance); });
   return sums;
 }
 
 // Lanes that hold nothing come last in their group.
 __device__ __forceinline__ Moments fold_lanes(Moments own, int lanes, bool equal_counts) {
-  const auto from = [&](int distance, float count) {
-    return Moments{count, __shfl_xor_sync(kAllLanes, own.mean, distance),
-                   __shfl_xor_sync(kAllLanes, own.squared_deviations, distance)};
-  };
   if (equal_counts) {
-    for_each_distance(lanes,
-                      [&](int distance) { own = merge_halves(own, from(distance, own.count)); });
+    for_each_distance(lanes, [&](int distance) { own = merge_equal_lane(own, distance); });
   } else {
     for_each_distance(lanes, [&](int distance) {
-      own = merge(own, from(distance, __shfl_xor_sync(kAllLanes, own.count, distance)));
+      own = merge(own, {__shfl_xor_sync(kAllLanes, own.count, distance),
+                        __shfl_xor_sync(kAllLanes, own.mean, distance),
+                        __shfl_xor_sync(kAllLanes, own.squared_deviations, distance)});
     });
   }
   return own;
@@ -105,6 +112,20 @@ __device__ __forceinline__ Sums<4> sum_layers(const float* first, int layers, in
   return total;
 }
 
+// Each warp folds the statistics of all its team's warps, and every lane gets the result.
+template <Counts kCounts, class Statistic>
+__device__ __forceinline__ Statistic fold_slots(const float4* slots, int senders) {
+  const int lanes = min(1 << (32 - __clz(senders - 1)), kWarp);
+  int slot = static_cast<int>(threadIdx.x) & (lanes - 1);
+  Statistic own = slot < senders ? from_slot<Statistic>(slots[slot]) : Statistic{};
+#pragma unroll 1
+  for (slot += kWarp; slot < senders; slot += kWarp)
+    own = merge(own, from_slot<Statistic>(slots[slot]));
+  own = kCounts == Counts::equal ? fold_lanes(own, lanes, (senders & (lanes - 1)) == 0)
+                                 : fold_lanes(own, lanes);
+  return share(own, lanes);
+}
+
 class TeamFold {
  public:
   // Every thread of the cluster constructs it, and then folds equally often, at least once.
@@ -116,22 +137,17 @@ class TeamFold {
 
   template <Counts kCounts = Counts::any, class Statistic>
   __device__ __forceinline__ Statistic operator()(Statistic own) {
-    int lanes = team_lanes();
+    const int lanes = team_lanes();
     own = kCounts == Counts::equal ? fold_lanes(own, lanes, true) : fold_lanes(own, lanes);
-    if (blockDim.x > kWarp || cluster_ > 1) {
-      const int senders = static_cast<int>(blockDim.x) / kWarp * cluster_;
-      const float4* slots = exchange(own, senders);
-      lanes = min(1 << (32 - __clz(senders - 1)), kWarp);
-      int slot = static_cast<int>(threadIdx.x) & (lanes - 1);
-      own = slot < senders ? from_slot<Statistic>(slots[slot]) : Statistic{};
-#pragma unroll 1
-      for (slot += kWarp; slot < senders; slot += kWarp) {
-        own = merge(own, from_slot<Statistic>(slots[slot]));
-      }
-      own = kCounts == Counts::equal ? fold_lanes(own, lanes, (senders & (lanes - 1)) == 0)
-                                     : fold_lanes(own, lanes);
-    }
-    return share(own, lanes);
+    if (blockDim.x <= kWarp && cluster_ == 1) return share(own, lanes);
+    const int senders = static_cast<int>(blockDim.x) / kWarp * cluster_;
+    return fold_slots<kCounts, Statistic>(exchange(own, senders), senders);
+  }
+
+  // If all threads hold equally many elements.
+  template <class Statistic>
+  __device__ __forceinline__ Statistic of_equals(Statistic own) {
+    return operator()<Counts::equal>(own);
   }
 
  private:
@@ -161,9 +177,11 @@ class TeamFold {
       if (round_ == 0) await_open_mailboxes();
       if (is_first_thread()) expect_mail(barrier, blockDim.y * senders * sizeof(float4));
       if (lane < cluster_) {
-        send_mail(lane, slots + cluster_rank() * (blockDim.x / kWarp) + warp, message, barrier);
+        const float4* slot = slots + cluster_rank() * (blockDim.x / kWarp) + warp;
+        send_mail(address_in(lane, shared_address(slot)), message,
+                  address_in(lane, shared_address(barrier)));
       }
-      await_mail(barrier, round_ / 2 % 2);
+      await_mail(shared_address(barrier), round_ / 2 % 2);
     }
     ++round_;
     return slots;

@@ -13,6 +13,8 @@ constexpr double kEnoughColumns = 8192;
 constexpr double kEnoughShortColumns = 6144;
 // Ragged rows are bound by latency instead: a turn takes as long as this many elements more.
 constexpr double kTurnOverhead = 30;
+// A relay's turn takes 3.5 µs. To beat reading twice, a multiprocessor must move this much in it.
+constexpr std::int64_t kLeastRelayBytes = 44 << 10;
 
 // The shortest run from `elements` up whose lanes do not meet in a bank of shared memory.
 int run_without_conflicts(int elements, DType dtype) {
@@ -35,33 +37,6 @@ Cut cut_for(Variant variant, const RowTraffic& traffic, std::int64_t pieces) {
 Cut split_cut(const RowTraffic& traffic) {
   if (!traffic.ragged()) return {16 / traffic.pack(), 128, Join::split};
   return {size_of(traffic.inputs[0].dtype) == 2 ? 22 : 21, 128, Join::split};
-}
-
-// For a row that no cluster holds. A relay's turn is slow, so it takes as many rows as can fit.
-Cut card_wide_cut(const RowTraffic& traffic, std::span<const Variant> variants, const Card& card) {
-  Cut best = split_cut(traffic);
-  // A split row's second read is cheap while L2 holds the whole problem.
-  if (!card.runs_grid_at_once ||
-      traffic.rows * traffic.width * traffic.input_bytes() <= card.cache_bytes / 2) {
-    return best;
-  }
-  std::int64_t most_rows = 0;
-  for (const Variant& variant : variants) {
-    const int most_threads = most_staged_threads(traffic, variant, card);
-    if (most_threads < kWarp) continue;
-    const std::int64_t groups =
-        std::min(card.multiprocessors / ceil_div(traffic.width, variant.holds * most_threads),
-                 most_row_blocks(traffic));
-    if (groups == 0) continue;
-    const Cut cut = cut_for(variant, traffic, card.multiprocessors / groups);
-    const std::int64_t rows_at_once = groups * (most_threads / cut.threads);
-    if (rows_at_once > most_rows &&
-        (traffic.gradients == 0 || traffic.rows <= rows_at_once * kMostTurns)) {
-      best = {cut.packs, cut.threads, Join::relay};
-      most_rows = rows_at_once;
-    }
-  }
-  return best;
 }
 
 }  // namespace
@@ -99,7 +74,7 @@ int spreading_pieces(std::int64_t rows, std::int64_t row_packs, const Card& card
 
 Cut staged_cut(const RowTraffic& traffic, std::span<const Variant> variants, int least_pieces,
                const Card& card) {
-  Cut best;
+  Cut best = split_cut(traffic);
   double best_score = 0;
   for (const Variant& variant : variants) {
     const int most_threads = most_staged_threads(traffic, variant, card);
@@ -111,7 +86,7 @@ Cut staged_cut(const RowTraffic& traffic, std::span<const Variant> variants, int
          pieces <= std::min<std::int64_t>(2 * fewest, card.max_cluster); ++pieces) {
       const Cut cut = cut_for(variant, traffic, pieces);
       const std::int64_t blocks = ceil_div(traffic.row_packs(), cut.packs * cut.threads);
-      if (cut.threads > most_threads) continue;
+      if (cut.threads > most_threads || !variant.serves(cut.team(traffic.row_packs()))) continue;
 
       const std::int64_t resident_rows =
           std::int64_t{card.resident_clusters[blocks]} * (most_threads / cut.threads);
@@ -130,7 +105,36 @@ Cut staged_cut(const RowTraffic& traffic, std::span<const Variant> variants, int
       }
     }
   }
-  return best_score > 0 ? best : card_wide_cut(traffic, variants, card);
+  return best;
+}
+
+std::optional<Cut> relay_cut(const RowTraffic& traffic, std::span<const Variant> variants,
+                             const Card& card) {
+  // A split row's second read is cheap while L2 holds the whole problem.
+  if (!card.runs_grid_at_once ||
+      traffic.rows * traffic.width * traffic.input_bytes() <= card.cache_bytes / 2) {
+    return std::nullopt;
+  }
+  std::optional<Cut> best;
+  std::int64_t most_rows =
+      ceil_div(kLeastRelayBytes * card.multiprocessors,
+               traffic.width * (traffic.input_bytes() + traffic.output_bytes()));
+  for (const Variant& variant : variants) {
+    const int most_threads = most_staged_threads(traffic, variant, card);
+    if (most_threads < kWarp || variant.team != Team::any) continue;
+    const std::int64_t fewest_pieces = ceil_div(traffic.width, variant.holds * most_threads);
+    const std::int64_t groups =
+        std::min(card.multiprocessors / fewest_pieces, most_row_blocks(traffic));
+    if (groups == 0) continue;
+    const Cut cut = cut_for(variant, traffic, card.multiprocessors / groups);
+    const std::int64_t rows_at_once = groups * (most_threads / cut.threads);
+    if (rows_at_once >= most_rows &&
+        (traffic.gradients == 0 || traffic.rows <= rows_at_once * kMostTurns)) {
+      best = {cut.packs, cut.threads, Join::relay};
+      most_rows = rows_at_once;
+    }
+  }
+  return best;
 }
 
 Cut with_forced(Cut cut, std::int64_t row_packs, const Forced& forced) {

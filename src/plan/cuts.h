@@ -15,9 +15,13 @@ Cut direct_cut(std::int64_t row_packs);
 int spreading_pieces(std::int64_t rows, std::int64_t row_packs, const Card& card);
 
 // The cut that keeps the most columns in flight on the card. If no cluster holds the row, it is
-// relayed or split.
+// split.
 Cut staged_cut(const RowTraffic& traffic, std::span<const Variant> variants, int least_pieces,
                const Card& card);
+
+// For a row that no cluster holds, if a relay is quicker than splitting it.
+std::optional<Cut> relay_cut(const RowTraffic& traffic, std::span<const Variant> variants,
+                             const Card& card);
 
 Cut with_forced(Cut cut, std::int64_t row_packs, const Forced& forced);
 

@@ -9,21 +9,35 @@
 
 namespace foldnorm::plan {
 
+// The threads that share a row: at most a warp, several warps of a block, or a cluster.
+enum class Team : std::uint8_t { any, lanes, block, cluster };
+
 // A compiled size of a kernel: what a thread can hold, and the block whose registers allow it.
 struct Variant {
   int holds;
   int max_threads;
   int blocks = 1;        // of that size on a multiprocessor
   bool preloads = true;  // the parameters, before the fold
+  Team team = Team::any;
+
+  [[nodiscard]] constexpr bool serves(Team wanted) const {
+    return team == Team::any || team == wanted;
+  }
 };
 
 // Direct kernels load a row straight into registers. `holds` counts packs. Loading parameters early
 // shortens a small problem, and loading them late leaves registers for more rows of a large one.
 inline constexpr std::array kDirectForward = {Variant{1, 512}, Variant{2, 512}, Variant{4, 256},
                                               Variant{3, 512, 2, false}, Variant{4, 512, 2, false}};
-inline constexpr std::array kEvenForward = {Variant{2, 512},           Variant{3, 256},
-                                            Variant{4, 256},           Variant{3, 512, 2, false},
-                                            Variant{4, 512, 2, false}, Variant{8, 512, 2, false}};
+inline constexpr std::array kEvenForward = {Variant{2, 512, 1, true, Team::lanes},
+                                            Variant{3, 256, 1, true, Team::lanes},
+                                            Variant{4, 256, 1, true, Team::lanes},
+                                            Variant{3, 256, 1, true, Team::block},
+                                            Variant{4, 256, 1, true, Team::block},
+                                            Variant{4, 256, 1, true, Team::cluster},
+                                            Variant{3, 512, 2, false},
+                                            Variant{4, 512, 2, false},
+                                            Variant{8, 512, 2, false}};
 inline constexpr int kInStepPacks = 8;  // the shifted variant that needs suits_lean_map()
 inline constexpr std::array kShiftedForward = {Variant{3, 512, 2, false}, Variant{4, 512, 2, false},
                                                Variant{kInStepPacks, 384, 2, false}};
@@ -35,8 +49,8 @@ inline constexpr std::array kStagedBackward = {Variant{16, 512}, Variant{24, 384
 // For widths that are not whole packs. Runs of these lengths put the lanes of a warp an odd number
 // of words apart, each in a bank of its own.
 inline constexpr std::array kRaggedForward = {Variant{18, 512}, Variant{22, 512}, Variant{30, 384}};
-inline constexpr std::array kRaggedBackward = {Variant{14, 512}, Variant{18, 384},
-                                               Variant{22, 384}};
+inline constexpr std::array kRaggedBackward = {Variant{14, 512, 1, true, Team::lanes},
+                                               Variant{18, 384}, Variant{22, 384}};
 
 // The dtype that a direct kernel would read the parameters as: float32, or else the input's.
 inline DType direct_parameters(const RowNormBackward& args) {
@@ -81,6 +95,7 @@ inline constexpr int kStagedInputs = 3;
 struct Buffer {
   int offset = 0;
   int pitch = 0;  // from one stretch to the next; in aligned staging, between a thread's packs
+  bool reads_past_rows = false;  // to the end of a pack, which is safe before the last row
 };
 
 // The staged skeleton's use of shared memory.
@@ -91,7 +106,6 @@ struct Staging {
   int movers = kWarp;
   int mover_bits = 0;
   int stretch_rows = 1;
-  bool reads_past_rows = false;  // to the end of a pack, which is safe before the last row
   int stages = 1;
   int stage_bytes = 0;
   std::array<Buffer, kStagedInputs> inputs = {};  // within a stage, in the kernel's order

@@ -83,8 +83,9 @@ std::optional<RowNormPlan> plan_direct(const RowNormBackward& args, const RowTra
 RowPass plan_staged(const RowTraffic& traffic, const Card& card, const Forced& forced) {
   const auto variants = staged_variants(traffic);
   const int least_pieces = spreading_pieces(traffic.rows, traffic.width / 8, card);
-  const Cut cut =
-      with_forced(staged_cut(traffic, variants, least_pieces, card), traffic.row_packs(), forced);
+  Cut cut = staged_cut(traffic, variants, least_pieces, card);
+  if (cut.join == Join::split) cut = relay_cut(traffic, variants, card).value_or(cut);
+  cut = with_forced(cut, traffic.row_packs(), forced);
   // One full block on each multiprocessor leaves the fewest partial gradients. Short rows have few
   // anyway, and end sooner in small blocks; so do split rows, whose blocks come in waves.
   const std::int64_t blocks = ceil_div(traffic.row_packs(), cut.packs * cut.threads);

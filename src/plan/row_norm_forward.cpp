@@ -10,8 +10,8 @@ namespace {
 // in any batch and at any address.
 constexpr std::int64_t kInvariantWidth = 8192;
 // Shorter ragged rows are too much edge for the shifted kernel.
-constexpr std::int64_t kLeastShiftedPacks = 24;
-constexpr int kLeastShiftedLanes = 8;
+constexpr std::int64_t kLeastShiftedPacks = 17;
+constexpr int kLeastShiftedLanes = 4;
 
 bool dtypes_suit_direct(const RowNormForward& args) {
   const DType parameters = direct_parameters(args);
@@ -41,6 +41,10 @@ bool wants_eight_packs(const RowNormForward& args, std::int64_t row_packs, const
          args.rows * row_packs > std::int64_t{card.multiprocessors} * 4 * 1024;
 }
 
+bool suits_eight_shifted(const RowNormForward& args, std::int64_t row_packs, const Card& card) {
+  return wants_eight_packs(args, row_packs, card) && suits_lean_map(args);
+}
+
 // Eight packs in every thread, in blocks as near to 256 threads as the width's factors allow.
 std::optional<Cut> full_eight_pack_cut(std::int64_t row_packs, const Card& card) {
   for (const int warps : {8, 7, 9, 6, 10, 5, 11, 12, 4, 13, 14, 15, 16}) {
@@ -51,14 +55,6 @@ std::optional<Cut> full_eight_pack_cut(std::int64_t row_packs, const Card& card)
   return std::nullopt;
 }
 
-bool suits_even(const RowNormForward& args, std::int64_t row_packs, Cut cut) {
-  const auto fits_32_bits = [](std::int64_t value) { return value >= 0 && value < (1 << 29); };
-  return row_packs % (cut.packs * cut.threads) == 0 &&
-         (cut.packs == 8 || (cut.packs >= 2 && cut.packs <= 4)) && has_usual_parameters(args) &&
-         args.residual.data == nullptr && args.input.group_rows == 0 && fits_32_bits(args.rows) &&
-         fits_32_bits(args.input.stride) && fits_32_bits(args.output.stride);
-}
-
 // Small blocks end sooner, and few rows should reach many multiprocessors.
 int direct_teams(std::int64_t rows, Cut cut, bool shifted, const Card& card) {
   int threads = cut.packs > 2 ? 64 : 128;
@@ -66,14 +62,32 @@ int direct_teams(std::int64_t rows, Cut cut, bool shifted, const Card& card) {
   return teams_in_block(cut.threads, threads, ceil_div(rows, card.multiprocessors));
 }
 
-bool should_preload(const RowNormForward& args, Skeleton skeleton, Cut cut, const Card& card) {
+bool should_preload(const RowNormForward& args, Skeleton skeleton, Cut cut, const Card& card,
+                    const Forced& forced) {
+  if (skeleton == Skeleton::shifted) return false;
+  if (forced.preloads) return *forced.preloads != 0;
   if (cut.packs <= 2) return true;
   if (cut.packs > 4 || cut.threads > 256) return false;
-  if (skeleton == Skeleton::even && cut.packs == 3) return true;  // which costs few registers
+  // Which costs that kernel few registers.
+  if (skeleton == Skeleton::even && cut.packs == 3 && args.width <= kInvariantWidth) return true;
   // Preloading halves the resident warps, which only a problem of one wave can afford.
   const std::int64_t threads =
       args.rows * args.width / (cut.packs * pack_elements(args.input.dtype));
   return threads <= std::int64_t{card.multiprocessors} * 384;
+}
+
+bool suits_even(const RowNormForward& args, std::int64_t row_packs, Cut cut, const Card& card,
+                const Forced& forced) {
+  cut = with_forced(cut, row_packs, forced);
+  const bool preloads = should_preload(args, Skeleton::even, cut, card, forced);
+  const auto is_exact = [&](Variant v) {
+    return v.holds == cut.packs && v.preloads == preloads && v.serves(cut.team(row_packs));
+  };
+  const auto fits_32_bits = [](std::int64_t value) { return value >= 0 && value < (1 << 29); };
+  return forced.even != 0 && row_packs % (cut.packs * cut.threads) == 0 &&
+         std::ranges::any_of(kEvenForward, is_exact) && has_usual_parameters(args) &&
+         args.residual.data == nullptr && args.input.group_rows == 0 && fits_32_bits(args.rows) &&
+         fits_32_bits(args.input.stride) && fits_32_bits(args.output.stride);
 }
 
 RowPass plan_staged(const RowTraffic& traffic, std::optional<Cut> fixed, const Card& card,
@@ -85,11 +99,8 @@ RowPass plan_staged(const RowTraffic& traffic, std::optional<Cut> fixed, const C
                                : spreading_pieces(traffic.rows, traffic.width / 8, card);
   const Cut cut = with_forced(fixed ? *fixed : staged_cut(traffic, variants, least_pieces, card),
                               traffic.row_packs(), forced);
-  const int teams =
-      cut.join == Join::relay
-          ? teams_in_block(cut.threads, most_staged_threads(traffic, variants, cut, card),
-                           traffic.rows)
-          : teams_in_block(cut.threads, 128, ceil_div(traffic.rows, card.multiprocessors));
+  require(cut.join != Join::relay, "only the backward pass has a relay");
+  const int teams = teams_in_block(cut.threads, 128, ceil_div(traffic.rows, card.multiprocessors));
   return staged_pass(traffic, variants, cut,
                      {.teams = teams, .stages = 2, .reversed = cut.join == Join::split}, card,
                      forced);
@@ -100,8 +111,7 @@ RowPass plan_direct(const RowNormForward& args, Skeleton skeleton,
                     const Card& card, const Forced& forced) {
   cut = with_forced(cut, row_packs, forced);
   const bool shifted = skeleton == Skeleton::shifted;
-  const bool preloads =
-      !shifted && forced.preloads.value_or(should_preload(args, skeleton, cut, card) ? 1 : 0) != 0;
+  const bool preloads = should_preload(args, skeleton, cut, card, forced);
   RowPass pass = direct_pass(args.rows, row_packs, variants, cut,
                              forced.teams.value_or(direct_teams(args.rows, cut, shifted, card)),
                              preloads, card);
@@ -118,7 +128,7 @@ RowPass plan_direct(const RowNormForward& args, Skeleton skeleton,
 std::optional<RowPass> plan_aligned(const RowNormForward& args, std::int64_t packs,
                                     const Card& card, const Forced& forced) {
   const auto is_even = [&](const std::optional<Cut>& cut) {
-    return cut && forced.even != 0 && suits_even(args, packs, with_forced(*cut, packs, forced));
+    return cut && suits_even(args, packs, *cut, card, forced);
   };
   auto cut = wants_eight_packs(args, packs, card) ? full_eight_pack_cut(packs, card) : std::nullopt;
   if (!is_even(cut)) {
@@ -128,6 +138,11 @@ std::optional<RowPass> plan_aligned(const RowNormForward& args, std::int64_t pac
   if (!cut) return std::nullopt;
   if (is_even(cut))
     return plan_direct(args, Skeleton::even, kEvenForward, packs, *cut, card, forced);
+  // The shifted kernel holds twice as much in a smaller cluster, and float32 costs it no shifts.
+  if (cut->team(packs) == Team::cluster && args.input.dtype == DType::float32 &&
+      args.residual.data == nullptr && suits_eight_shifted(args, packs, card)) {
+    return std::nullopt;
+  }
   return plan_direct(args, Skeleton::direct, kDirectForward, packs, *cut, card, forced);
 }
 
@@ -144,7 +159,7 @@ std::optional<RowPass> plan_shifted(const RowNormForward& args, const Card& card
     cut = cut_into(packs, 1, 4);
   } else if (args.width <= kInvariantWidth) {
     cut = direct_cut(packs);
-  } else if (wants_eight_packs(args, packs, card) && suits_lean_map(args)) {
+  } else if (suits_eight_shifted(args, packs, card)) {
     cut = wide_cut(args.rows, packs, kInStepPacks, kShiftedForward.back().max_threads, card);
   } else {
     cut = wide_cut(args.rows, packs, 4, 512, card);

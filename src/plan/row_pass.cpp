@@ -20,7 +20,7 @@ bool all_operands(const RowTraffic& traffic, Predicate holds) {
 RowPass start_pass(std::int64_t rows, std::int64_t row_packs, std::span<const Variant> variants,
                    int holds, Cut cut, int teams, bool preloads, const Card& card) {
   const auto variant = std::ranges::find_if(variants, [&](Variant v) {
-    return v.holds >= holds && v.preloads == preloads &&
+    return v.holds >= holds && v.preloads == preloads && v.serves(cut.team(row_packs)) &&
            v.max_threads >= std::int64_t{cut.threads} * teams;
   });
   require(variant != variants.end(), "no kernel holds that many packs in that many threads");
@@ -44,11 +44,12 @@ void choose_stretches(const RowTraffic& traffic, const Geometry& geometry, Stagi
   staging.movers = flat ? kWarp : lanes;
   staging.mover_bits = std::countr_zero(static_cast<unsigned>(staging.movers));
   staging.stretch_rows = staging.movers / lanes;
-  staging.reads_past_rows =
-      staging.movers == kWarp && all_operands(traffic, [](const ConstRows& rows) {
-        return rows.stride >= kPackBytes / 2 &&
-               (rows.group_rows == 0 || rows.group_stride >= kPackBytes / 2);
-      });
+}
+
+// Whether the operand goes on for a pack after the end of each row but the last.
+bool is_followed_by_a_pack(const ConstRows& rows) {
+  const std::int64_t least = pack_elements(rows.dtype);
+  return rows.stride >= least && (rows.group_rows == 0 || rows.group_stride >= least);
 }
 
 // Lays out one stage and returns the bytes of the buffer that outputs leave through.
@@ -66,7 +67,7 @@ int lay_out_stage(const RowTraffic& traffic, int holds, RowPass& pass) {
     if (traffic.inputs[i].data == nullptr) continue;
     const int pitch =
         staging.general ? pitch_of(traffic.inputs[i].dtype) : geometry.block_threads() * kPackBytes;
-    staging.inputs[i] = {staging.stage_bytes, pitch};
+    staging.inputs[i] = {staging.stage_bytes, pitch, is_followed_by_a_pack(traffic.inputs[i])};
     staging.stage_bytes += pitch * (staging.general ? stretches : geometry.packs);
   }
   for (const Rows& output : traffic.outputs) {
@@ -137,8 +138,9 @@ int most_staged_threads(const RowTraffic& traffic, Variant variant, const Card& 
 
 int most_staged_threads(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
                         const Card& card) {
-  const auto variant = std::ranges::find_if(
-      variants, [&](Variant v) { return v.holds >= cut.packs * traffic.pack(); });
+  const auto variant = std::ranges::find_if(variants, [&](Variant v) {
+    return v.holds >= cut.packs * traffic.pack() && v.serves(cut.team(traffic.row_packs()));
+  });
   return variant == variants.end() ? cut.threads : most_staged_threads(traffic, *variant, card);
 }
 

@@ -39,6 +39,11 @@ struct Cut {
   int packs = 1;
   int threads = 1;
   Join join = Join::cluster;
+
+  [[nodiscard]] Team team(std::int64_t row_packs) const {
+    if (row_packs > std::int64_t{packs} * threads && join == Join::cluster) return Team::cluster;
+    return threads > kWarp ? Team::block : Team::lanes;
+  }
 };
 
 struct StagedChoices {

@@ -48,9 +48,11 @@ Sharing share_forward(std::int64_t rows, std::int64_t row_packs, const Card& car
   const std::int64_t cluster = std::min<std::int64_t>(sweeps, card.max_cluster);
   if (sweeps <= 2 * cluster && rows * cluster <= 4 * multiprocessors)
     return {kLongRowPacks, kLongRowThreads, cluster, false};
-  // Otherwise, four whole waves of small pieces keep every multiprocessor busy to the end.
-  const std::int64_t pieces =
-      std::clamp(16 * multiprocessors / rows, ceil_div(sweeps, 4), 3 * sweeps / 2);
+  // Otherwise, four whole waves of small pieces keep every multiprocessor busy to the end. Pieces
+  // of one sweep read memory in order, which is 1% quicker, until there are too many to merge at
+  // once.
+  const std::int64_t fewest = std::max(ceil_div(sweeps, 4), std::min<std::int64_t>(sweeps, 4096));
+  const std::int64_t pieces = std::clamp(16 * multiprocessors / rows, fewest, 3 * sweeps / 2);
   return {kLongRowPacks, kLongRowThreads, pieces};
 }
 

@@ -156,14 +156,14 @@ TEST(RowNormPlan, FewWideRowsSpreadOverTheCard) {
   EXPECT_GE(geometry.row_blocks * geometry.cluster, kCards[0].multiprocessors / 2);
 }
 
-TEST(RowNormPlan, RowsThatFitOnTheCardAreReadOnce) {
-  for (const Card& card : {kCards[0], kCards[2]}) {
-    for (const std::int64_t width : {40'000, 131'073, 200'704, 262'143, 262'144, 800'000}) {
-      const auto [forward, backward] = dense(256, width, DType::bfloat16);
-      EXPECT_FALSE(make_plan(forward, card, {}).pass.geometry.split()) << width;
-      EXPECT_FALSE(make_plan(backward, card, {}).pass.geometry.split()) << width;
-    }
+TEST(RowNormPlan, WideRowsAreReadOnce) {
+  for (const std::int64_t width : {40'000, 131'073, 200'704, 262'143, 262'144}) {
+    const auto [forward, backward] = dense(256, width, DType::bfloat16);
+    EXPECT_FALSE(make_plan(forward, kCards[0], {}).pass.geometry.split()) << width;
+    EXPECT_FALSE(make_plan(backward, kCards[0], {}).pass.geometry.split()) << width;
   }
+  const RowNormBackward args = dense(4096, 16384, DType::bfloat16).backward;
+  EXPECT_TRUE(make_plan(args, kCards[2], {}).pass.geometry.relayed) << "without clusters";
 }
 
 TEST(RowNormPlan, FrozenParametersNeedNoWorkspace) {

@@ -47,7 +47,12 @@ TEAMS = {
 }
 SPLIT_TEAMS = {"split": (64, 5, "split=1"), "split_lanes": (4, 40, "split=1")}
 RELAY_TEAMS = {"relay": (64, 5, "relay=1"), "long_relay": (32, 37, "relay=1")}
-ALL_TEAMS = TEAMS | SPLIT_TEAMS | RELAY_TEAMS
+REGULAR_TEAMS = {  # a power of two of warps
+    "two_warps": (64, 1, IN_CLUSTER),
+    "eight_warps": (256, 1, IN_CLUSTER),
+    "regular_cluster": (128, 8, IN_CLUSTER),
+}
+ALL_TEAMS = TEAMS | SPLIT_TEAMS | RELAY_TEAMS | REGULAR_TEAMS
 
 
 def few_rows(team):
@@ -80,10 +85,11 @@ def test_direct_forward(norm, team, dtype):
             assert_followed(plans[0], "direct", pieces, f"preloads={preloads}", *cut.split())
 
 
-@pytest.mark.parametrize("team", TEAMS)
+@pytest.mark.parametrize("team", TEAMS | REGULAR_TEAMS)
 def test_even_forward(norm, team, dtype):
-    threads, pieces, _ = TEAMS[team]
-    variants = [(2, 1), (3, 1), (4, 1), (3, 0), (4, 0), (8, 0)]
+    threads, pieces, _ = ALL_TEAMS[team]
+    preloading = [4] if pieces > 1 else [3, 4] if threads > 32 else [2, 3, 4]
+    variants = [*((packs, 1) for packs in preloading), (3, 0), (4, 0), (8, 0)]
     for (packs, preloads), parameters in itertools.product(variants, {dtype, torch.float32}):
         cut = forced_cut(team, packs, pack_of(dtype))[0] + f" preloads={preloads}"
         width = threads * pieces * packs * pack_of(dtype)
@@ -95,6 +101,12 @@ def test_even_forward(norm, team, dtype):
         if packs <= 4:
             with foldnorm.plans.watch(f"{cut} even=0"):
                 assert torch.equal(our_norm(*operands)[0], output)
+
+
+def test_a_cut_that_no_even_kernel_has_goes_to_the_direct_one(norm):
+    with foldnorm.plans.watch("packs=2 preloads=0") as plans:
+        check_rows(norm, 5, 512, torch.bfloat16, "cuda")
+    assert_followed(plans[0], "direct", "packs=2")
 
 
 @pytest.mark.parametrize("team", [team for team in TEAMS if team != "lane"])
@@ -139,7 +151,7 @@ def test_direct_backward(norm, team, dtype):
         assert_followed(plans[1], "direct", f"lanes={lanes}", pieces, *cut.split())
 
 
-@pytest.mark.parametrize("team", ALL_TEAMS)
+@pytest.mark.parametrize("team", TEAMS | SPLIT_TEAMS | RELAY_TEAMS)
 @pytest.mark.parametrize("staging", ["staged", "staged-general", "staged-ragged"])
 def test_staged(norm, team, staging, dtype):
     ragged = staging == "staged-ragged"
@@ -151,6 +163,8 @@ def test_staged(norm, team, staging, dtype):
     )
     for stages, (forward, backward) in enumerate(held, 1):
         for direction, elements in enumerate([forward, backward]):
+            if team in RELAY_TEAMS and direction == 0:
+                continue
             cut, width, pieces = forced_cut(team, elements // pack, pack)
             width -= ragged and width % 2 == 0
             forced = ["", ""]
@@ -172,8 +186,7 @@ def test_staged(norm, team, staging, dtype):
             assert_followed(plans[direction], staging, pieces, *cut.split())
 
 
-@pytest.mark.parametrize("forced", ["packs=8 threads=64 shifted=1", "packs=17 threads=64 relay=1"])
-def test_hard_values_in_the_kernels_of_large_problems(forced):
+def test_hard_values_in_the_largest_shifted_kernel():
     width = 9001
     x = torch.randn(6, width, device="cuda")
     x[0], x[1] = 0.1, torch.finfo(x.dtype).max
@@ -181,9 +194,9 @@ def test_hard_values_in_the_kernels_of_large_problems(forced):
     x[3, 0], x[3, -1] = torch.nan, torch.inf
     x[5, 0] = 1e5
     weight, bias = make_parameters("layer", width, x.dtype, "cuda")
-    with foldnorm.plans.watch(forced) as plans:
+    with foldnorm.plans.watch("packs=8 threads=64 shifted=1") as plans:
         output = foldnorm.layer_norm(x, width, weight, bias)
-    assert_followed(plans[0], *forced.replace("shifted=1", "shifted").split())
+    assert_followed(plans[0], "shifted", "packs=8")
     exact = exact_norm("layer", x, (width,), weight, bias)
     assert torch.equal(output[:2], bias.expand(2, -1))
     assert (output[2] - exact[2]).abs().max() < 5e-3
@@ -212,6 +225,18 @@ def test_staging_of_awkward_operands(norm, width, dtype):
                 incoming=placed,
             )
         assert all(plan.startswith("staged-") for plan in plans)
+
+
+@pytest.mark.parametrize("width", [13, 104, 1003])
+@pytest.mark.parametrize("stages", [1, 3])
+def test_staging_of_a_repeated_gradient(norm, width, stages, dtype):
+    x = torch.randn(133, width, dtype=dtype, device="cuda")
+    gradient = shifted(torch.randn_like(x[0])).expand_as(x)
+    teams = 32 if width == 13 else 8 if width == 104 else 4
+    with foldnorm.plans.watch(backward=f"general=1 row_blocks=1 teams={teams} stages={stages}"):
+        check_norm(
+            norm, x, (width,), *make_parameters(norm, width, dtype, "cuda"), incoming=[gradient]
+        )
 
 
 @pytest.mark.parametrize(("rows", "width"), [(5, 24), (700, 1001), (9000, 40)])
@@ -251,9 +276,7 @@ def test_a_frozen_parameter_costs_nothing(norm):
     assert "column" not in plans[1]
 
 
-@pytest.mark.parametrize(
-    "forced", ["threads=48", "packs=9", "packs=2 preloads=0", "speed=11", "packs"]
-)
+@pytest.mark.parametrize("forced", ["threads=48", "packs=9", "speed=11", "packs"])
 def test_an_impossible_plan_is_refused(forced):
     x = torch.ones(2, 64, dtype=torch.float16, device="cuda")
     with foldnorm.plans.watch(forced), pytest.raises(RuntimeError, match="plan"):
