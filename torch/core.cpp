@@ -42,15 +42,12 @@ bool merge_dimensions(const Tensor& tensor, std::int64_t begin, std::int64_t end
   for (std::int64_t dim = end - 1; dim >= begin; --dim) {
     const Level next = {tensor.size(dim), tensor.stride(dim)};
     if (next.size == 1) continue;
-    if (level->size == 1) {
-      *level = next;
-    } else if (next.stride == level->size * level->stride) {
+    if (level->size > 1 && next.stride == level->size * level->stride) {
       level->size *= next.size;
-    } else if (++level == levels.end()) {
-      return false;
-    } else {
-      *level = next;
+      continue;
     }
+    if (level->size > 1 && ++level == levels.end()) return false;
+    *level = next;
   }
   return true;
 }

@@ -42,7 +42,7 @@ void check_row_norm(const Tensor& input, const MaybeTensor& residual, c10::SymIn
 // Asks the installed PyTorch's own list, which differs between versions.
 consteval bool autocast_widens(std::string_view name) {
 #define FOLDNORM_IS_NAME(op, ...) || name == #op
-  return false AT_FORALL_FP32(FOLDNORM_IS_NAME);
+  return false AT_FORALL_FP32(FOLDNORM_IS_NAME);  // NOLINT(readability-simplify-boolean-expr)
 #undef FOLDNORM_IS_NAME
 }
 

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#if __CUDA_ARCH__ >= 900
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
 #define FOLDNORM_SM90_ASM(...) asm volatile(__VA_ARGS__)
 #else
 #define FOLDNORM_SM90_ASM(...) static_cast<void>(0)

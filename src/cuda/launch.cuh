@@ -35,7 +35,7 @@ template <auto kKernel, class... Arguments>
 void launch(const Launch& shape, const Context& context, Arguments... arguments) {
   static_assert(std::is_convertible_v<decltype(kKernel), void (*)(Arguments...)>);
   static std::atomic<std::uint64_t> prepared;
-  void* pointers[] = {&arguments...};
+  void* pointers[] = {static_cast<void*>(&arguments)...};
   launch(reinterpret_cast<const void*>(kKernel), prepared, shape, context, pointers);
 }
 

@@ -12,7 +12,7 @@ namespace foldnorm::cuda {
 // out again at every use, and integer instructions run at half rate.
 template <class T>
 __device__ __forceinline__ T computed_once(T value) {
-  if constexpr (sizeof(T) == 4) {
+  if constexpr (sizeof(T) == 4) {  // NOLINT(bugprone-branch-clone): the constraints differ
     asm volatile("" : "+r"(value));
   } else {
     asm volatile("" : "+l"(value));
