@@ -4,18 +4,21 @@
 
 namespace foldnorm::cpu::FOLDNORM_ISA {
 
-template <class Math, class DTypes>
+// kUsual promises a module's own parameters, no residual and plain strides. Testing for those
+// takes up to a quarter of a short row's time.
+template <class Math, class DTypes, bool kUsual>
 struct RowNormForwardOp {
   RowNormForward args;
   float inverse_width = inverse_of(args.width);
 
   [[nodiscard]] FOLDNORM_INLINE auto normalized(std::int64_t row) const {
+    if constexpr (kUsual) return known_row_of<DTypes>(args.input, row);
     return row_of<DTypes>(args.sum.data != nullptr ? as_const(args.sum) : args.input, row);
   }
 
   [[nodiscard]] FOLDNORM_INLINE typename Math::Statistic fold(std::int64_t row,
                                                               Range columns) const {
-    if (args.sum.data != nullptr) {
+    if (!kUsual && args.sum.data != nullptr) {
       const auto input = row_of<DTypes>(args.input, row);
       const auto residual = row_of<DTypes>(args.residual, row);
       const auto sum = row_of<DTypes>(args.sum, row);
@@ -57,14 +60,19 @@ struct RowNormForwardOp {
     const RowScale scale = Math::scale(total, inverse_width, args.eps);
     if (columns.begin == 0) Math::save(args, row, scale);
     const auto x = normalized(row);
-    const auto weight = row_of<DTypes>(as_row(args.weight), 0);
-    const auto bias = row_of<DTypes>(as_row(args.bias), 0);
-    const auto output = row_of<DTypes>(args.output, row);
+    const auto weight = known_row_of<DTypes>(as_row(args.weight), 0);
+    const auto bias = known_row_of<DTypes>(as_row(args.bias), 0);
+    const auto output = known_row_of<DTypes>(args.output, row);
     const float offset = args.weight_offset;
     for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
       V value = Math::normalize(x.template get<V>(i), scale);
-      if (weight) value *= weight.template get<V>(i) + offset;
-      if (bias) value += bias.template get<V>(i);
+      if constexpr (kUsual) {
+        value *= weight.template get<V>(i);
+        if constexpr (Math::kCentered) value += bias.template get<V>(i);
+      } else {
+        if (weight) value *= weight.template get<V>(i) + offset;
+        if (bias) value += bias.template get<V>(i);
+      }
       output.set(i, value);
     });
   }
@@ -75,8 +83,15 @@ inline void row_norm_forward(const RowNormForward& args, const plan::CpuPlan& pl
   with_norm(args.norm, [&]<class Math>(Math) {
     with_dtypes(
         [&]<class DTypes>(DTypes) {
-          fold_and_map(RowNormForwardOp<Math, DTypes>{args}, args.rows, args.width, plan,
-                       parallel_for, workspace);
+          const auto run = [&](const auto& op) {
+            fold_and_map(op, args.rows, args.width, plan, parallel_for, workspace);
+          };
+          if (has_usual_parameters(args) && args.sum.data == nullptr &&
+              args.input.group_rows == 0) {
+            run(RowNormForwardOp<Math, DTypes, !std::is_same_v<DTypes, OwnDType>>{args});
+          } else {
+            run(RowNormForwardOp<Math, DTypes, false>{args});
+          }
         },
         args.input, args.residual, args.weight, args.bias, args.output, args.sum);
   });

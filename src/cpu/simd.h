@@ -223,4 +223,13 @@ FOLDNORM_INLINE auto row_of(const AnyRows& rows, std::int64_t row) {
   return Row<DTypes, std::remove_pointer_t<decltype(data)>>{data, rows.dtype};
 }
 
+// Without the tests for an absent operand and for groups. Row 0 of an absent one is still absent.
+template <class DTypes, class AnyRows>
+FOLDNORM_INLINE auto known_row_of(const AnyRows& rows, std::int64_t row) {
+  using Byte = std::conditional_t<std::is_same_v<AnyRows, Rows>, char, const char>;
+  return Row<DTypes, Byte>{
+      static_cast<Byte*>(rows.data) + row * rows.stride * size_of(DTypes::of(rows.dtype)),
+      rows.dtype};
+}
+
 }  // namespace foldnorm::cpu::FOLDNORM_ISA

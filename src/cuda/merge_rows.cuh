@@ -13,7 +13,6 @@ __global__ void __launch_bounds__(1024)
     merge_rows(const float4* partials, std::int64_t rows, int count, Finish finish) {
   constexpr int kInFlight = 4;
   let_next_kernel_start();
-  TeamFold fold(shared_memory(), 1);
   const std::int64_t row = std::int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const float4* own = partials + min(row, rows - 1) * count;
   await_previous_kernel();
@@ -29,7 +28,7 @@ __global__ void __launch_bounds__(1024)
     const Statistic some = merge(merge(parts[0], parts[1]), merge(parts[2], parts[3]));
     total = first == threadIdx.x ? some : merge(total, some);
   }
-  total = fold(total);
+  total = fold_to_first_thread(total, shared_memory());
   if (threadIdx.x == 0 && row < rows) finish(row, total);
 }
 

@@ -84,7 +84,7 @@ void launch_direct(const RowNormForward& args, const plan::RowPass& pass, const 
         launch<direct_forward<decltype(math), decltype(data)::value, decltype(parameters)::value,
                               decltype(index)::value>>(direct_launch(pass), context, args,
                                                        pass.geometry.packs, inverse_of(args.width),
-                                                       plan::has_usual_parameters(args));
+                                                       has_usual_parameters(args));
       });
 }
 

@@ -31,9 +31,15 @@ struct FullSlice {
   }
 };
 
+// Float32 parameters held beside a 16-bit row need more registers than several blocks would leave.
+template <DType D, DType P>
+constexpr int resident_blocks(plan::Variant variant) {
+  return variant.preloads && kSizeOf<P> > kSizeOf<D> ? 1 : variant.blocks;
+}
+
 template <class Math, DType D, DType P, int kIndex>
 __global__ void __launch_bounds__(plan::kEvenForward[kIndex].max_threads,
-                                  plan::kEvenForward[kIndex].blocks)
+                                  (resident_blocks<D, P>(plan::kEvenForward[kIndex])))
     even_forward(const __grid_constant__ EvenArgs args) {
   constexpr plan::Variant kVariant = plan::kEvenForward[kIndex];
   constexpr int K = kVariant.holds;

@@ -7,11 +7,14 @@ namespace {
 
 using Statistic = Tanimoto::Statistic<>;
 
+// Small, so that the merging kernel has all its arguments in cache before it waits.
 struct Finish {
-  TanimotoForward args;
+  float eps;
+  float* similarity;
+  float* sums;
 
-  __device__ void operator()(std::int64_t row, const Statistic& sums) const {
-    Tanimoto::finish(args, row, sums);
+  __device__ void operator()(std::int64_t row, const Statistic& total) const {
+    Tanimoto::finish(*this, row, total);
   }
 };
 
@@ -36,7 +39,7 @@ __global__ void __launch_bounds__(plan::kMaxStreamedThreads)
         },
         [&](int /*i*/, float x_value, float y_value) { Tanimoto::add(sums, x_value, y_value); });
   }
-  sums = fold(sums);
+  sums = cluster > 1 ? fold(sums) : fold_to_first_thread(sums, shared_memory());
   if (threadIdx.x != 0 || own.row >= args.rows) return;
   if (partials != nullptr) {
     partials[own.row * pieces + own.piece] = to_slot(sums);
@@ -113,7 +116,8 @@ void run(const TanimotoForward& args, const plan::TanimotoPlan& plan, const Cont
     });
   });
   if (geometry.split()) {
-    launch_merge_rows<Statistic>(partials, args.rows, geometry.pieces, Finish{args},
+    launch_merge_rows<Statistic>(partials, args.rows, geometry.pieces,
+                                 Finish{args.eps, args.similarity, args.sums},
                                  plan.overlaps_launches, context);
   }
 }

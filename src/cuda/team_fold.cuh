@@ -126,6 +126,21 @@ __device__ __forceinline__ Statistic fold_slots(const float4* slots, int senders
   return share(own, lanes);
 }
 
+// For a kernel that folds once, within a block, and needs the result in the team's first thread
+// alone. The other warps are done sooner than with TeamFold. `shared` has Geometry::fold_bytes().
+template <class Statistic>
+__device__ __forceinline__ Statistic fold_to_first_thread(Statistic own, char* shared) {
+  own = fold_lanes(own, team_lanes());
+  if (blockDim.x <= kWarp) return own;
+  const unsigned warps = blockDim.x / kWarp;
+  float4* slots = reinterpret_cast<float4*>(shared) + threadIdx.y * warps;
+  if (threadIdx.x % kWarp == 0) slots[threadIdx.x / kWarp] = to_slot(own);
+  __syncthreads();
+  if (threadIdx.x >= kWarp) return own;
+  return fold_lanes(threadIdx.x < warps ? from_slot<Statistic>(slots[threadIdx.x]) : Statistic{},
+                    kWarp);
+}
+
 class TeamFold {
  public:
   // Every thread of the cluster constructs it, and then folds equally often, at least once.

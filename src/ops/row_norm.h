@@ -15,6 +15,12 @@ FOLDNORM_INLINE float offset_of_weight(const Args& args) {
   return args.weight.data != nullptr ? args.weight_offset : 0.0F;
 }
 
+// Whether the parameters are those that a module has by default.
+FOLDNORM_INLINE bool has_usual_parameters(const RowNormForward& args) {
+  return args.weight.data != nullptr && args.weight_offset == 0 &&
+         (args.bias.data != nullptr) == (args.norm == Norm::layer);
+}
+
 struct RowScale {
   float mean;
   float rstd;

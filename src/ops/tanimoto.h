@@ -27,8 +27,8 @@ struct Tanimoto {
     return sums[1] + sums[2] - sums[0] + eps;
   }
 
-  static FOLDNORM_INLINE void finish(const TanimotoForward& args, std::int64_t row,
-                                     const Statistic<>& sums) {
+  template <class Args>
+  static FOLDNORM_INLINE void finish(const Args& args, std::int64_t row, const Statistic<>& sums) {
     args.similarity[row] = (sums.value[0] + args.eps) / denominator(sums.value, args.eps);
     if (args.sums == nullptr) return;
     for (int i = 0; i < 3; ++i) args.sums[3 * row + i] = sums.value[i];

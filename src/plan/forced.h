@@ -9,19 +9,19 @@
 namespace foldnorm::plan {
 
 struct Forced {
-  std::optional<int> staged;    // 1: the staged skeleton
-  std::optional<int> shifted;   // 1: the shifted kernel, for shorter rows and wide aligned ones too
-  std::optional<int> preloads;  // direct: 1 loads the parameters before the fold
-  std::optional<int> even;      // 0: not the direct kernel for full threads
-  std::optional<int> general;   // 1: the staging that takes any dtypes and alignment
-  std::optional<int> packs;     // for each thread and row; elements, if the width is ragged
-  std::optional<int> threads;   // for each row, within one block
-  std::optional<int> teams;     // rows side by side in a block
-  std::optional<int> pieces;    // Tanimoto: blocks for each row
-  std::optional<int> split;     // 1: pieces of a row meet in the workspace, not in a cluster
-  std::optional<int> relay;     // backward: 1 has their statistics meet there within one kernel
-  std::optional<int> stages;    // rows of shared memory for each team
-  std::optional<int> waves;     // staged: the grid as a multiple of what runs at once
+  std::optional<int> staged;      // 1: the staged skeleton
+  std::optional<int> shifted;     // 1: the shifted kernel, for wide aligned rows too
+  std::optional<int> preloads;    // direct: 1 loads the parameters before the fold
+  std::optional<int> even;        // 0: not the direct kernel for full threads
+  std::optional<int> general;     // 1: the staging that takes any dtypes and alignment
+  std::optional<int> packs;       // for each thread and row; elements, if the width is ragged
+  std::optional<int> threads;     // for each row, within one block
+  std::optional<int> teams;       // rows side by side in a block
+  std::optional<int> pieces;      // Tanimoto: blocks for each row
+  std::optional<int> split;       // 1: pieces of a row meet in the workspace, not in a cluster
+  std::optional<int> relay;       // backward: 1 has their statistics meet there within one kernel
+  std::optional<int> stages;      // rows of shared memory for each team
+  std::optional<int> waves;       // staged: the grid as a multiple of what runs at once
   std::optional<int> row_blocks;  // staged: the grid's height itself
   std::optional<int> columns;     // backward: 1 is the direct kernel, with blocks that sum columns
   std::optional<int> lanes;       // threads across a row in those blocks

@@ -20,7 +20,9 @@ int teams_in_block(int threads, int block_threads, std::int64_t rows) {
 
 Geometry merging(std::int64_t rows, std::int64_t partials) {
   // Up to four loads a thread are in flight together, which beats a barrier between more warps.
-  const int threads = team_of(std::min<std::int64_t>(ceil_div(partials, 4), 1024));
+  // A whole warp folds without a loop.
+  const int threads =
+      team_of(std::clamp<std::int64_t>(ceil_div(partials, 4), rows <= 1024 ? kWarp : 1, 1024));
   const int teams = teams_in_block(threads, 128, rows);
   return {.threads = threads, .teams = teams, .row_blocks = ceil_div(rows, teams)};
 }

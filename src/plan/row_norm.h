@@ -30,7 +30,7 @@ struct Variant {
 inline constexpr std::array kDirectForward = {Variant{1, 512}, Variant{2, 512}, Variant{4, 256},
                                               Variant{3, 512, 2, false}, Variant{4, 512, 2, false}};
 inline constexpr std::array kEvenForward = {Variant{2, 512, 1, true, Team::lanes},
-                                            Variant{3, 256, 1, true, Team::lanes},
+                                            Variant{3, 256, 3, true, Team::lanes},
                                             Variant{4, 256, 1, true, Team::lanes},
                                             Variant{3, 256, 1, true, Team::block},
                                             Variant{4, 256, 1, true, Team::block},
@@ -61,12 +61,6 @@ inline DType direct_parameters(const RowNormBackward& args) {
 inline DType direct_parameters(const RowNormForward& args) {
   return direct_parameters(RowNormBackward{
       .input = args.input, .weight = args.weight.data != nullptr ? args.weight : args.bias});
-}
-
-// Whether the parameters are those that a module has by default.
-inline bool has_usual_parameters(const RowNormForward& args) {
-  return args.weight.data != nullptr && args.weight_offset == 0 &&
-         (args.bias.data != nullptr) == (args.norm == Norm::layer);
 }
 
 // Whether only the usual parameters need shifting, and both alike: each input row starts as far

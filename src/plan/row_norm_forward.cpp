@@ -9,8 +9,10 @@ namespace {
 // Up to this width the cut depends only on the width and the dtypes, so a row has the same bits
 // in any batch and at any address.
 constexpr std::int64_t kInvariantWidth = 8192;
-// Shorter ragged rows are too much edge for the shifted kernel.
-constexpr std::int64_t kLeastShiftedPacks = 17;
+// Shorter ragged rows are too much edge for the shifted kernel. Staging suits float32 better.
+constexpr std::int64_t least_shifted_packs(DType dtype) {
+  return dtype == DType::float32 ? 17 : 13;
+}
 constexpr int kLeastShiftedLanes = 4;
 
 bool dtypes_suit_direct(const RowNormForward& args) {
@@ -45,8 +47,10 @@ bool suits_eight_shifted(const RowNormForward& args, std::int64_t row_packs, con
   return wants_eight_packs(args, row_packs, card) && suits_lean_map(args);
 }
 
-// Eight packs in every thread, in blocks as near to 256 threads as the width's factors allow.
+// Eight packs in every thread: in one block, or in blocks as near to 256 threads as the width
+// allows.
 std::optional<Cut> full_eight_pack_cut(std::int64_t row_packs, const Card& card) {
+  if (row_packs % (8 * kWarp) == 0 && row_packs <= 8 * 512) return cut_into(row_packs, 1, 8);
   for (const int warps : {8, 7, 9, 6, 10, 5, 11, 12, 4, 13, 14, 15, 16}) {
     const int piece_packs = 8 * warps * kWarp;
     if (row_packs % piece_packs == 0 && row_packs / piece_packs <= card.max_cluster)
@@ -69,11 +73,13 @@ bool should_preload(const RowNormForward& args, Skeleton skeleton, Cut cut, cons
   if (cut.packs <= 2) return true;
   if (cut.packs > 4 || cut.threads > 256) return false;
   // Which costs that kernel few registers.
-  if (skeleton == Skeleton::even && cut.packs == 3 && args.width <= kInvariantWidth) return true;
+  if (skeleton == Skeleton::even && cut.packs == 3 && cut.threads <= kWarp &&
+      args.width <= kInvariantWidth)
+    return true;
   // Preloading halves the resident warps, which only a problem of one wave can afford.
   const std::int64_t threads =
       args.rows * args.width / (cut.packs * pack_elements(args.input.dtype));
-  return threads <= std::int64_t{card.multiprocessors} * 384;
+  return threads <= std::int64_t{card.multiprocessors} * 512;
 }
 
 bool suits_even(const RowNormForward& args, std::int64_t row_packs, Cut cut, const Card& card,
@@ -150,8 +156,7 @@ std::optional<RowPass> plan_shifted(const RowNormForward& args, const Card& card
                                     const Forced& forced) {
   const int pack = pack_elements(args.input.dtype);
   const std::int64_t packs = shifted_body(args.width, pack) / pack;
-  if (args.residual.data != nullptr ||
-      packs < (forced.shifted == 1 ? 2 * kLeastShiftedLanes + 1 : kLeastShiftedPacks)) {
+  if (args.residual.data != nullptr || packs < least_shifted_packs(args.input.dtype)) {
     return std::nullopt;
   }
   std::optional<Cut> cut;

@@ -58,7 +58,7 @@ ALL_TEAMS = TEAMS | SPLIT_TEAMS | RELAY_TEAMS | REGULAR_TEAMS
 def few_rows(team):
     """Enough for several warps and blocks, and no more: racecheck is slow."""
     threads, pieces, _ = ALL_TEAMS[team]
-    return 37 if threads < 32 else 5 if pieces == 1 else 3
+    return 37 if threads < 32 else 5 if pieces == 1 else 2
 
 
 def forced_cut(team, packs, pack):
@@ -116,21 +116,28 @@ def test_shifted_forward(norm, team, dtype):
         width += 2 * packs - 1
         x = torch.randn(few_rows(team), width, dtype=dtype, device="cuda")
         weight, bias = make_parameters(norm, width, parameters, "cuda")
+        frozen = ("x", "weight", "bias")  # the backward pass has other kernels
         teams = " teams=32" if team == "lanes" else ""
         with foldnorm.plans.watch(f"{cut} shifted=1{teams}") as plans:
-            output = check_norm(norm, x, (width,), weight, bias)[0]
+            output = check_norm(norm, x, (width,), weight, bias, frozen=frozen)[0]
             moved = [None if each is None else shifted(each) for each in (weight, bias)]
             assert torch.equal(our_norm(norm, x, (width,), *moved)[0], output)
             if packs <= 4:
                 assert torch.equal(our_norm(norm, shifted(x, 3), (width,), weight, bias)[0], output)
-                check_norm(norm, padded(x, 6, 1), (width,), shifted(weight), weight_offset=1.0)
-                check_norm(norm, x, (width,), None, bias, frozen=("x", "bias"))
+                check_norm(
+                    norm,
+                    padded(x, 6, 1),
+                    (width,),
+                    shifted(weight),
+                    weight_offset=1.0,
+                    frozen=frozen,
+                )
+                check_norm(norm, x, (width,), None, bias, frozen=frozen)
             if norm == "layer":
                 assert torch.equal(foldnorm.layer_norm_(x, width, weight, bias), output)
+        assert len(plans) >= (5 if packs <= 4 else 2)
         for plan in plans:
-            if plan.startswith("shifted"):
-                assert_followed(plan, pieces, *cut.split())
-        assert sum(plan.startswith("shifted") for plan in plans) >= (5 if packs <= 4 else 2)
+            assert_followed(plan, "shifted", pieces, *cut.split())
 
 
 @pytest.mark.parametrize("team", TEAMS)
@@ -186,6 +193,14 @@ def test_staged(norm, team, staging, dtype):
             assert_followed(plans[direction], staging, pieces, *cut.split())
 
 
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=["f16", "bf16"])
+def test_shifted_forward_in_four_lanes(norm, half):
+    for width in (119, 126, 149):
+        with foldnorm.plans.watch("teams=64") as plans:
+            check_rows(norm, 70, width, half, "cuda")
+        assert_followed(plans[0], "shifted", "threads=4")
+
+
 def test_hard_values_in_the_largest_shifted_kernel():
     width = 9001
     x = torch.randn(6, width, device="cuda")
@@ -204,14 +219,14 @@ def test_hard_values_in_the_largest_shifted_kernel():
     assert_accurate(output[4:], exact[4:])
 
 
-@pytest.mark.parametrize("width", [13, 100, 1003])
-def test_staging_of_awkward_operands(norm, width, dtype):
-    x, residual = torch.randn(2, 301, width, device="cuda")
+@pytest.mark.parametrize(("heads", "width"), [(43, 13), (43, 100), (3, 1003)])
+def test_staging_of_awkward_operands(norm, heads, width, dtype):
+    x, residual = torch.randn(2, 7 * heads, width, device="cuda")
     weight, bias = make_parameters(norm, width, dtype, "cuda")
     for place in (
         shifted,
         lambda t: padded(t, 3, 1),
-        lambda t: padded(t.view(7, 43 * width), 5).view(7, 43, width),
+        lambda t: padded(t.view(7, heads * width), 5).view(7, heads, width),
     ):
         placed = [place(x.to(dtype)), place(residual)]
         with foldnorm.plans.watch("staged=1 row_blocks=2", "row_blocks=2 columns=0") as plans:

@@ -113,6 +113,8 @@ class Measurement:
 
     def _time_on_gpu(self) -> None:
         timer = timing.GraphTimer()
+        # A process's first graphs launch each kernel 0.2 to 0.4 µs sooner than all later ones.
+        floors(timer, self._case)
         floor = floors(timer, self._case)
         count = timing.sets_to_outgrow_cache(self._case.input_bytes())
         sets = [
