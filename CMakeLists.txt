@@ -30,6 +30,7 @@ target_include_directories(foldnorm_plan PUBLIC include)
 add_library(foldnorm SHARED src/api/checks.cpp src/api/entry_points.cpp src/cpu/choose.cpp)
 add_library(foldnorm::foldnorm ALIAS foldnorm)
 target_include_directories(foldnorm PUBLIC include)
+target_compile_features(foldnorm PUBLIC cxx_std_20)
 target_link_libraries(foldnorm PRIVATE foldnorm_plan)
 target_compile_definitions(foldnorm PRIVATE FOLDNORM_CUDA_VERSION="${FOLDNORM_CUDA_VERSION}"
                            FOLDNORM_CUDA_ARCHITECTURES="${FOLDNORM_CUDA_BUILT_FOR}")

@@ -65,15 +65,17 @@ struct RowNormForwardOp {
     const auto output = known_row_of<DTypes>(args.output, row);
     const float offset = args.weight_offset;
     for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
-      V value = Math::normalize(x.template get<V>(i), scale);
+      // One expression for every case, so that the compiler fuses it alike.
+      const auto affine = [&](const V& gain) FOLDNORM_LAMBDA {
+        const bool has_bias = kUsual ? Math::kCentered : static_cast<bool>(bias);
+        const V shift = has_bias ? bias.template get<V>(i) : V(kNoBias);
+        output.set(i, multiply_add(Math::normalize(x.template get<V>(i), scale), gain, shift));
+      };
       if constexpr (kUsual) {
-        value *= weight.template get<V>(i);
-        if constexpr (Math::kCentered) value += bias.template get<V>(i);
+        affine(weight.template get<V>(i));
       } else {
-        if (weight) value *= weight.template get<V>(i) + offset;
-        if (bias) value += bias.template get<V>(i);
+        affine(weight ? V(weight.template get<V>(i) + offset) : V(kNoWeight));
       }
-      output.set(i, value);
     });
   }
 };

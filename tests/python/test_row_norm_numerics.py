@@ -108,10 +108,11 @@ def test_a_row_has_the_same_bits_alone_and_among_thousands(norm, width, dtype, d
 def test_a_residual_form_of_whole_packs_has_the_bits_of_its_two_steps(norm, dtype, device):
     for width in (96, 1000, 4096):
         x, residual = torch.randn(2, 9, width, dtype=dtype, device=device)
-        assert torch.equal(
-            our_norm(norm, x, (width,), residual=residual)[0],
-            our_norm(norm, x + residual, (width,))[0],
-        )
+        for parameters in ((), make_parameters(norm, width, dtype, device)):
+            assert torch.equal(
+                our_norm(norm, x, (width,), *parameters, residual=residual)[0],
+                our_norm(norm, x + residual, (width,), *parameters)[0],
+            )
 
 
 @pytest.mark.parametrize(
