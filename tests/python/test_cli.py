@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from foldnorm.bench import cases, providers, report
+from foldnorm.bench import cases, providers
 from foldnorm.bench.cases import Case
 from foldnorm.bench.measure import Result
 from foldnorm.cli import main
@@ -172,9 +172,20 @@ def test_bytes_of_a_case():
 
 
 def test_a_sweep_is_drawn(tmp_path):
-    pytest.importorskip("matplotlib")
+    plot = pytest.importorskip("foldnorm.bench.plot", exc_type=ImportError)
     times = {"forward": {"floor": 1.0, "foldnorm": 1.1, "eager": 3.0}}
-    results = [Result(case, times) for case in cases.row_sweep("ln", "float32", 1024, 64)]
-    assert [result.case.shape[0] for result in results] == [1, 2, 4, 8, 16]
-    report.plot(results, "rows", "A title", tmp_path / "rows.png")
-    assert (tmp_path / "rows.png").read_bytes().startswith(b"\x89PNG")
+    by_rows = cases.row_sweep("ln", "float32", 1024, 64)
+    assert [case.shape[0] for case in by_rows] == [1, 2, 4, 8, 16]
+    for sweep, swept in (("rows", by_rows), ("widths", cases.width_sweep("ln", "float32", 1024))):
+        plot.draw([Result(case, times) for case in swept], sweep, "A title", tmp_path / "plot.png")
+        assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_bench_in_several_processes(capsys):
+    own = ["--case", "ln 4x64 float32", "--case", "rms 4x64 float32"]
+    assert main(["bench", "--device", "cpu", "--mode", "forward", "--jobs", "2", *own]) == 0
+    out, err = capsys.readouterr()
+    assert "ln 4x64" in out
+    assert "rms 4x64" in out
+    assert "[2/2] timing" in err

@@ -170,13 +170,15 @@ def run(options: argparse.Namespace) -> int:
 
     if options.json:
         options.json.write_text(json.dumps(record, indent=1) + "\n")
-    if options.plot:
+    if options.plot and results:
+        from foldnorm.bench import plot  # matplotlib is optional
+
         fixed = (
             f"{options.elements:,} elements"
             if options.sweep == "widths"
             else f"width {options.width}"
         )
-        report.plot(
+        plot.draw(
             results,
             options.sweep,
             f"{options.operator}, {options.dtype}, {fixed}, on {record['device']}",

@@ -1,12 +1,10 @@
-"""Results as a table, as JSON and as a plot."""
+"""Results as a table and as JSON."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from foldnorm.bench.cases import TARGETS
 from foldnorm.bench.measure import MODES, Result
-from foldnorm.bench.providers import PEERS
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
@@ -67,46 +65,3 @@ def as_json(result: Result) -> dict[str, Any]:
         "target": target,
         "failures": result.failures,
     }
-
-
-def plot(results: Sequence[Result], sweep: str, title: str, path: Path) -> None:
-    """Each provider's ratio to the floor along a sweep of "widths" or "rows"."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import NullFormatter
-
-    modes = list(results[0].microseconds)
-    drawing = Figure(figsize=(10, 3.6 * len(modes)), layout="constrained")
-    drawing.suptitle(title)
-    for mode, axes in zip(modes, drawing.subplots(len(modes), squeeze=False)[:, 0], strict=True):
-        for colour, name in enumerate(("foldnorm", *PEERS)):
-            points = [
-                (
-                    result.case.width if sweep == "widths" else result.case.shape[0],
-                    times[name] / times["floor"],
-                )
-                for result in results
-                if name in (times := result.microseconds[mode])
-            ]
-            if points:
-                own = name == "foldnorm"
-                axes.plot(
-                    *zip(*points, strict=True),
-                    ".-",
-                    label=name,
-                    color=f"C{colour}",
-                    linewidth=2 if own else 0.8,
-                    zorder=3 if own else 2,
-                )
-        axes.set_xscale("log", base=2)
-        axes.set_yscale("log")
-        ticks = (1, 1.25, 1.5, 2, 3, 4, 6, 10)
-        axes.set_yticks(ticks, [str(tick) for tick in ticks])
-        axes.yaxis.set_minor_formatter(NullFormatter())
-        axes.set(
-            ylim=(0.9, 10),
-            xlabel=sweep.removesuffix("s") if sweep == "widths" else sweep,
-            ylabel=f"{mode}: time / floor",
-        )
-        axes.grid(alpha=0.3)
-        axes.legend(loc="upper right", ncols=5)
-    drawing.savefig(path, dpi=110)
