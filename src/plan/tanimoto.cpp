@@ -48,12 +48,9 @@ Sharing share_forward(std::int64_t rows, std::int64_t row_packs, const Card& car
   const std::int64_t cluster = std::min<std::int64_t>(sweeps, card.max_cluster);
   if (sweeps <= 2 * cluster && rows * cluster <= 4 * multiprocessors)
     return {kLongRowPacks, kLongRowThreads, cluster, false};
-  // Otherwise, four whole waves of small pieces keep every multiprocessor busy to the end. Pieces
-  // of one sweep read memory in order, which is 1% quicker, until there are too many to merge at
-  // once.
-  const std::int64_t fewest = std::max(ceil_div(sweeps, 4), std::min<std::int64_t>(sweeps, 4096));
-  const std::int64_t pieces = std::clamp(16 * multiprocessors / rows, fewest, 3 * sweeps / 2);
-  return {kLongRowPacks, kLongRowThreads, pieces};
+  // Otherwise pieces of one sweep, which read memory in order, unless they are too many to merge.
+  return {kLongRowPacks, kLongRowThreads,
+          std::max(ceil_div(sweeps, 4), std::min<std::int64_t>(sweeps, 4096))};
 }
 
 TanimotoPlan lay_out(std::int64_t rows, std::int64_t width, DType dtype, int packs, int threads,
