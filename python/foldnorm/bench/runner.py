@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -16,7 +17,8 @@ from foldnorm.bench.measure import Measurement, Result
 _prepared: dict[int, Measurement] = {}  # in each worker; compiled code cannot leave its process
 
 
-def _keep_to_one_core() -> None:
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, and the parent reports
     # Otherwise Inductor gives each worker a pool of processes as large as the machine.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
@@ -57,10 +59,11 @@ def measure_all(
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         workers = [
-            ProcessPoolExecutor(1, spawn, _keep_to_one_core) for _ in range(min(jobs, len(cases)))
+            ProcessPoolExecutor(1, spawn, _start_worker) for _ in range(min(jobs, len(cases)))
         ]
         for worker in workers:
-            stack.callback(worker.shutdown, cancel_futures=True)
+            # Each takes seconds to exit, so they do that together while the results are printed.
+            stack.callback(worker.shutdown, wait=False, cancel_futures=True)
         preparing = {
             workers[index % len(workers)].submit(_prepare, index, case, names, modes, device): case
             for index, case in enumerate(cases)
