@@ -46,7 +46,6 @@ bool merge_dimensions(const Tensor& tensor, std::int64_t begin, std::int64_t end
       level->size *= next.size;
       continue;
     }
-    // NOLINTNEXTLINE(bugprone-inc-dec-in-conditions): && orders the two
     if (level->size > 1 && ++level == levels.end()) return false;
     *level = next;
   }

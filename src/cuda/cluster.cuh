@@ -62,7 +62,7 @@ __device__ __forceinline__ void send_mail(unsigned slot, float4 message, unsigne
 
 __device__ __forceinline__ void await_mail(unsigned barrier, unsigned parity) {
   unsigned arrived = 1;
-  do {  // NOLINT(bugprone-infinite-loop): the assembly sets `arrived`
+  do {
     FOLDNORM_SM90_ASM(
         "{ .reg .pred done;"
         "  mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2;"
