@@ -120,7 +120,10 @@ InputRows::InputRows(const Tensor& tensor, std::int64_t dims) {
 }
 
 Tensor allocate(c10::SymIntArrayRef sizes, const Tensor& beside, at::ScalarType dtype) {
-  Tensor tensor = at::empty_symint(sizes, beside.options().dtype(dtype));
+  return prepared_for_writing(at::empty_symint(sizes, beside.options().dtype(dtype)));
+}
+
+Tensor prepared_for_writing(Tensor tensor) {
   if (tensor.is_cpu()) ask_for_huge_pages(tensor);
   return tensor;
 }

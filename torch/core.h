@@ -53,11 +53,26 @@ class InputRows {
 // A new contiguous tensor, on any device and with symbolic sizes too.
 Tensor allocate(c10::SymIntArrayRef sizes, const Tensor& beside, at::ScalarType dtype);
 
+// For a result that was allocated in another way.
+Tensor prepared_for_writing(Tensor tensor);
+
 // Of a tensor from allocate(), or of an undefined one.
 Rows output_rows(const Tensor& tensor, std::int64_t width);
 Vector output_vector(const Tensor& tensor);
 
-// Runs an operator on the device of `beside`.
+inline float* floats_of(const Tensor& tensor, std::int64_t first = 0) {
+  return tensor.defined() ? tensor.mutable_data_ptr<float>() + first : nullptr;
+}
+
+template <class Args>
+void run_with_workspace(const Tensor& beside, const Args& args, const Context& context) {
+  const std::size_t bytes = workspace_bytes(args, context);
+  if (bytes == 0) return run(args, context);
+  const Tensor workspace = allocate({static_cast<std::int64_t>(bytes)}, beside, at::kByte);
+  run(args, context, {static_cast<std::byte*>(workspace.mutable_data_ptr()), bytes});
+}
+
+// Runs an operator on the device of `beside`, under the eyes of the plan log.
 template <class Args>
 void run_beside(const Tensor& beside, const Args& args, Direction direction) {
   Context context = context_for(beside);
@@ -67,10 +82,7 @@ void run_beside(const Tensor& beside, const Args& args, Direction direction) {
     context.forced_plan = forced;
     PlanLog::add(describe(args, context));
   }
-  const std::size_t bytes = workspace_bytes(args, context);
-  if (bytes == 0) return run(args, context);
-  const Tensor workspace = allocate({static_cast<std::int64_t>(bytes)}, beside, at::kByte);
-  run(args, context, {static_cast<std::byte*>(workspace.mutable_data_ptr()), bytes});
+  run_with_workspace(beside, args, context);
 }
 
 }  // namespace foldnorm::binding

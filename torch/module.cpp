@@ -98,7 +98,7 @@ py::object enter_row_norm(py::handle input, py::handle residual, py::handle shap
 }
 
 py::object enter_tanimoto(py::handle x, py::handle y, py::handle dim, py::handle eps,
-                          py::handle keepdim) {
+                          py::handle keepdim, py::handle exact) {
   static const auto op = find_operator<TanimotoOp>("foldnorm::tanimoto");
   PlainArguments read;
   const Tensor first = read.tensor(x);
@@ -106,9 +106,10 @@ py::object enter_tanimoto(py::handle x, py::handle y, py::handle dim, py::handle
   const auto summed = read.optional(&PlainArguments::integers, dim);
   const double epsilon = read.number(eps);
   const bool keeps = read.flag(keepdim);
+  const bool is_exact = read.flag(exact);
   return call_if_plain(read, [&] {
     return op.call(first, second, summed ? at::OptionalIntArrayRef(*summed) : std::nullopt, epsilon,
-                   keeps);
+                   keeps, is_exact);
   });
 }
 

@@ -22,11 +22,32 @@ TORCH_LIBRARY(foldnorm, library) {
       "ScalarType? for_residual, ScalarType? for_weight, ScalarType? for_bias) -> Tensor[]",
       tags);
 
-  library.def("tanimoto(Tensor x, Tensor y, int[]? dim, float eps, bool keepdim) -> Tensor", tags);
-  library.def("_tanimoto_forward(Tensor x, Tensor y, int dims, float eps, bool save) -> Tensor[]",
-              tags);
   library.def(
-      "_tanimoto_backward(Tensor grad, Tensor x, Tensor y, Tensor sums, int dims, float eps, "
+      "tanimoto(Tensor x, Tensor y, int[]? dim, float eps, bool keepdim, bool exact=False) "
+      "-> Tensor",
+      tags);
+  library.def("tanimoto_sums(Tensor x, Tensor y, int[]? dim, bool keepdim) -> Tensor[]", tags);
+  library.def(
+      "_tanimoto_forward(Tensor x, Tensor y, int[] dims, float? eps, bool save, bool exact) "
+      "-> Tensor[]",
+      tags);
+  library.def(
+      "_tanimoto_backward(Tensor grad, Tensor x, Tensor y, Tensor? sums, int[] dims, float eps, "
       "bool for_x, bool for_y) -> Tensor[]",
+      tags);
+  library.def("pairwise_tanimoto(Tensor x, Tensor? y, float eps) -> Tensor", tags);
+  library.def("_pairwise_tanimoto(Tensor x, Tensor y, float eps) -> Tensor", tags);
+
+  library.def(
+      "overlap_loss(Tensor input, Tensor target, str overlap, str? activation, int? ignore_index, "
+      "bool include_background, Tensor? weight, bool batch, float eps, str reduction) -> Tensor",
+      tags);
+  library.def(
+      "_overlap_loss_forward(Tensor input, Tensor target, Tensor? weight, int[] options, "
+      "float eps) -> (Tensor, Tensor)",
+      tags);
+  library.def(
+      "_overlap_loss_backward(Tensor grad, Tensor input, Tensor target, Tensor? weight, "
+      "Tensor sums, int[] options, float eps, bool by_target) -> Tensor",
       tags);
 }

@@ -32,16 +32,29 @@ using RowNormBackwardOp = Tensors(const Tensor& grad_output, const MaybeTensor& 
                                   MaybeDType for_bias);
 
 using TanimotoOp = Tensor(const Tensor& x, const Tensor& y, at::OptionalIntArrayRef dim, double eps,
-                          bool keepdim);
+                          bool keepdim, bool exact);
 
-// Over the last `dims` dimensions. Gives the similarity, and then the sums if `save` is set.
-using TanimotoForwardOp = Tensors(const Tensor& x, const Tensor& y, std::int64_t dims, double eps,
-                                  bool save);
+// For tensors of one rank and dtype, and ascending `dims`. Gives the similarity if there is an
+// `eps`, and then the three sums in one tensor if `save` is set.
+using TanimotoForwardOp = Tensors(const Tensor& x, const Tensor& y, at::IntArrayRef dims,
+                                  std::optional<double> eps, bool save, bool exact);
 
-// Gives, in order, the gradients that are asked for.
+// Gives, in order, the gradients that are asked for. Without `sums`, `grad` is theirs.
 using TanimotoBackwardOp = Tensors(const Tensor& grad, const Tensor& x, const Tensor& y,
-                                   const Tensor& sums, std::int64_t dims, double eps, bool for_x,
-                                   bool for_y);
+                                   const MaybeTensor& sums, at::IntArrayRef dims, double eps,
+                                   bool for_x, bool for_y);
+
+// For tensors of one dtype whose batch dimensions broadcast.
+using PairwiseOp = Tensor(const Tensor& x, const Tensor& y, double eps);
+
+// Labels have one dimension less than the input. Gives the loss and the sums.
+using LossForwardOp = std::tuple<Tensor, Tensor>(const Tensor& input, const Tensor& target,
+                                                 const MaybeTensor& weight, at::IntArrayRef options,
+                                                 double eps);
+
+using LossBackwardOp = Tensor(const Tensor& grad, const Tensor& input, const Tensor& target,
+                              const MaybeTensor& weight, const Tensor& sums,
+                              at::IntArrayRef options, double eps, bool by_target);
 
 // The dimensions [rank - dims, rank).
 inline at::DimVector last_dimensions(const Tensor& tensor, std::int64_t dims) {

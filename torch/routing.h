@@ -23,6 +23,12 @@ inline void check_dense(const char* name, const Tensor& tensor) {
                                       : c10::str("layout ", tensor.layout()));
 }
 
+inline void check_real(const char* name, const Tensor& tensor) {
+  check_dense(name, tensor);
+  TORCH_CHECK(!tensor.is_complex(), "foldnorm: ", name, " must have a real dtype, got ",
+              tensor.scalar_type());
+}
+
 inline void check_same_device(const char* name, const Tensor& tensor, const char* other_name,
                               const Tensor& other) {
   TORCH_CHECK(tensor.device() == other.device(), "foldnorm: ", name, " is on ", tensor.device(),
@@ -55,11 +61,24 @@ inline bool kernels_take(const MaybeTensor& tensor) {
   return !present(tensor) || kernels_take(*tensor);
 }
 
+inline bool is_inside_transform() {
+  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+}
+
 template <class... Tensors>
 bool kernels_serve(const Tensors&... tensors) {
-  return !c10::impl::tls_is_dispatch_key_included(
-             c10::DispatchKey::FuncTorchDynamicLayerFrontMode) &&
-         (kernels_take(tensors) && ...);
+  return !is_inside_transform() && (kernels_take(tensors) && ...);
+}
+
+inline Tensor converted(const Tensor& tensor, at::ScalarType dtype) {
+  return tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
+}
+
+// What a pair of any real dtypes is converted to.
+inline at::ScalarType common_dtype(const Tensor& x, const Tensor& y) {
+  if (x.scalar_type() == at::kDouble || y.scalar_type() == at::kDouble) return at::kDouble;
+  return x.scalar_type() == y.scalar_type() && has_kernels(x.scalar_type()) ? x.scalar_type()
+                                                                            : at::kFloat;
 }
 
 inline bool requires_grad(const Tensor& tensor) { return tensor.requires_grad(); }

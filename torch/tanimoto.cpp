@@ -1,30 +1,21 @@
 // Tanimoto similarity as users call it: checks, conversion, broadcasting and `dim`.
-#include <ATen/ExpandUtils.h>
 #include <torch/library.h>
 
 #include "tanimoto_composite.h"
+#include "tanimoto_exact.h"
 
 namespace foldnorm::binding {
 namespace {
 
 void check_tanimoto(const Tensor& x, const Tensor& y) {
-  for (const auto& [name, tensor] : {std::pair{"x", &x}, std::pair{"y", &y}}) {
-    check_dense(name, *tensor);
-    TORCH_CHECK(!tensor->is_complex(), "foldnorm: ", name, " must have a real dtype, got ",
-                tensor->scalar_type());
-  }
+  check_real("x", x);
+  check_real("y", y);
   check_same_device("y", y, "x", x);
   for (std::int64_t dim = -std::min(x.dim(), y.dim()); dim < 0; ++dim) {
     TORCH_CHECK(x.sym_size(dim) == y.sym_size(dim) || x.sym_size(dim) == 1 || y.sym_size(dim) == 1,
                 "foldnorm: x has shape ", x.sym_sizes(), " and y has shape ", y.sym_sizes(),
                 ", but they must broadcast together");
   }
-}
-
-at::ScalarType common_dtype(const Tensor& x, const Tensor& y) {
-  if (x.scalar_type() == at::kDouble || y.scalar_type() == at::kDouble) return at::kDouble;
-  return x.scalar_type() == y.scalar_type() && has_kernels(x.scalar_type()) ? x.scalar_type()
-                                                                            : at::kFloat;
 }
 
 // In ascending order.
@@ -47,56 +38,71 @@ at::DimVector summed_dimensions(at::OptionalIntArrayRef dim, std::int64_t rank) 
   return summed;
 }
 
-// The order that puts the summed dimensions last. Among themselves they follow the memory of `x`,
-// since a sum has no order, so channels-last rows are contiguous.
-at::DimVector summed_last(const Tensor& x, at::DimVector summed) {
-  at::DimVector order;
-  for (std::int64_t dim = 0; dim < x.dim(); ++dim) {
-    if (!std::binary_search(summed.begin(), summed.end(), dim)) order.push_back(dim);
+// Two tensors of one dtype and rank, and what is summed.
+struct TanimotoProblem {
+  Tensor x;
+  Tensor y;
+  at::DimVector dims;
+  bool keeps;
+  // The kernels can repeat only x across columns, so a smaller y takes its place.
+  bool is_swapped = false;
+
+  TanimotoProblem(const Tensor& first, const Tensor& second, at::OptionalIntArrayRef dim,
+                  bool keepdim, bool exact)
+      : keeps(keepdim && std::max(first.dim(), second.dim()) > 0) {
+    check_tanimoto(first, second);
+    at::ScalarType dtype = common_dtype(first, second);
+    if (exact && dtype != at::kDouble) dtype = at::kFloat;
+    x = converted(first, dtype);
+    y = converted(second, dtype);
+    const auto rank = std::max<std::int64_t>({x.dim(), y.dim(), 1});
+    while (x.dim() < rank) x = x.unsqueeze(0);
+    while (y.dim() < rank) y = y.unsqueeze(0);
+    dims = summed_dimensions(dim, rank);
+    is_swapped = !exact && !is_broadcast(x, y) && is_broadcast(y, x);
+    if (is_swapped) std::swap(x, y);
   }
-  std::stable_sort(summed.begin(), summed.end(), [&](std::int64_t a, std::int64_t b) {
-    return x.sym_stride(a) > x.sym_stride(b);
-  });
-  order.append(summed.begin(), summed.end());
-  return order;
+
+  [[nodiscard]] Tensor shaped(const Tensor& result) const {
+    return keeps ? with_summed_dimensions(result, dims) : result;
+  }
+};
+
+Tensor run_tanimoto_forward(const TanimotoProblem& problem, std::optional<double> eps, bool exact) {
+  static const auto forward = find_operator<TanimotoForwardOp>("foldnorm::_tanimoto_forward");
+  return forward.call(problem.x, problem.y, problem.dims, eps, !eps, exact)[0];
 }
 
-Tensor tanimoto(const Tensor& first, const Tensor& second, at::OptionalIntArrayRef dim, double eps,
-                bool keepdim) {
-  check_tanimoto(first, second);
-  const at::ScalarType dtype = common_dtype(first, second);
-  Tensor x = first.scalar_type() == dtype ? first : first.to(dtype);
-  Tensor y = second.scalar_type() == dtype ? second : second.to(dtype);
-  if (x.sym_sizes() != y.sym_sizes()) {
-    const auto shape = at::infer_size_symdimvector(x.sym_sizes(), y.sym_sizes());
-    x = x.expand_symint(shape);
-    y = y.expand_symint(shape);
-  }
-  if (x.dim() == 0) return tanimoto(x.unsqueeze(0), y.unsqueeze(0), dim, eps, false);
+Tensor tanimoto(const Tensor& x, const Tensor& y, at::OptionalIntArrayRef dim, double eps,
+                bool keepdim, bool exact) {
+  const TanimotoProblem problem(x, y, dim, keepdim, exact);
+  // Within an operator, the eager expression is safe from a compiler that would fuse it.
+  const bool is_opaque = exact ? has_kernels(x.device()) && !is_inside_transform() &&
+                                     !is_transformed(problem.x) && !is_transformed(problem.y)
+                               : kernels_serve(problem.x, problem.y);
+  if (is_opaque) return problem.shaped(run_tanimoto_forward(problem, eps, exact));
+  if (exact) log_eager_expression("the tensors are transformed, or on another device");
+  return problem.shaped(TanimotoSums(problem.x, problem.y, problem.dims).similarity(eps));
+}
 
-  const at::DimVector summed = summed_dimensions(dim, x.dim());
-  const at::DimVector order = summed_last(x, summed);
-  if (!std::is_sorted(order.begin(), order.end())) {
-    x = x.permute(order);
-    y = y.permute(order);
-  }
-  static const auto forward = find_operator<TanimotoForwardOp>("foldnorm::_tanimoto_forward");
-  const std::int64_t dims = std::ssize(summed);
-  Tensor similarity = kernels_serve(x, y) ? forward.call(x, y, dims, eps, false)[0]
-                                          : composite_tanimoto(x, y, dims, eps);
-  if (keepdim) {
-    for (const std::int64_t each : summed) similarity = similarity.unsqueeze(each);
-  }
-  return similarity;
+Tensors tanimoto_sums(const Tensor& x, const Tensor& y, at::OptionalIntArrayRef dim, bool keepdim) {
+  const TanimotoProblem problem(x, y, dim, keepdim, false);
+  const Tensor sums = kernels_serve(problem.x, problem.y)
+                          ? run_tanimoto_forward(problem, std::nullopt, false)
+                          : TanimotoSums(problem.x, problem.y, problem.dims).stacked();
+  const auto pick = [&](int index) { return problem.shaped(sums.select(0, index)); };
+  return {pick(0), pick(problem.is_swapped ? 2 : 1), pick(problem.is_swapped ? 1 : 2)};
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(foldnorm, CompositeImplicitAutograd, library) {
   library.impl("tanimoto", tanimoto);
+  library.impl("tanimoto_sums", tanimoto_sums);
 }
 TORCH_LIBRARY_IMPL(foldnorm, FuncTorchBatchedDecomposition, library) {
   library.impl("tanimoto", tanimoto);
+  library.impl("tanimoto_sums", tanimoto_sums);
 }
 
 }  // namespace foldnorm::binding

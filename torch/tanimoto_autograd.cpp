@@ -7,49 +7,56 @@
 namespace foldnorm::binding {
 namespace {
 
-Tensors tanimoto_below_autograd(const Tensor& x, const Tensor& y, std::int64_t dims, double eps,
-                                bool save) {
+Tensors tanimoto_below_autograd(const Tensor& x, const Tensor& y, at::IntArrayRef dims,
+                                std::optional<double> eps, bool save, bool exact) {
   static const auto forward = find_operator<TanimotoForwardOp>("foldnorm::_tanimoto_forward");
   const at::AutoDispatchBelowADInplaceOrView below;
-  return forward.call(x, y, dims, eps, save);
+  return forward.call(x, y, dims, eps, save, exact);
 }
 
+// Its result is the similarity, or without an eps the sums.
 struct FusedTanimoto : torch::autograd::Function<FusedTanimoto> {
   static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x, const Tensor& y,
-                        std::int64_t dims, double eps, Tensor* sums) {
-    Tensors results = tanimoto_below_autograd(x, y, dims, eps, true);
-    *sums = std::move(results[1]);
+                        at::IntArrayRef dims, std::optional<double> eps, bool exact, Tensor* sums) {
+    Tensors results = tanimoto_below_autograd(x, y, dims, eps, true, exact);
+    if (eps) *sums = std::move(results[1]);
     context->save_for_backward({x, y, *sums});
     context->saved_data["dims"] = dims;
-    context->saved_data["eps"] = eps;
+    context->saved_data["eps"] = eps.value_or(0);
     return std::move(results[0]);
   }
 
   static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& grads) {
     const Tensors saved = context->get_saved_variables();
-    const std::int64_t dims = context->saved_data["dims"].toInt();
+    const auto& [x, y, sums] = std::tie(saved[0], saved[1], saved[2]);
+    const at::DimVector dims = context->saved_data["dims"].toDimVector();
     const double eps = context->saved_data["eps"].toDouble();
-    if (at::GradMode::is_enabled() || !kernels_serve(grads[0])) {
-      const auto [grad_x, grad_y] =
-          composite_tanimoto_backward(grads[0], saved[0], saved[1], dims, eps);
-      return {grad_x, grad_y, {}, {}, {}};
-    }
     const bool for_x = context->needs_input_grad(0);
     const bool for_y = context->needs_input_grad(1);
+    Tensors found(6);
+    if (at::GradMode::is_enabled() || !kernels_serve(grads[0])) {
+      const TanimotoSlopes slopes = sums.defined()
+                                        ? TanimotoSlopes(grads[0], {x, y, dims}, dims, eps)
+                                        : TanimotoSlopes(grads[0], dims);
+      if (for_x) found[0] = slopes.of_x * x + slopes.of_other * y;
+      if (for_y) found[1] = slopes.of_y * y + slopes.of_other * x;
+      return found;
+    }
     static const auto backward = find_operator<TanimotoBackwardOp>("foldnorm::_tanimoto_backward");
     const at::AutoDispatchBelowADInplaceOrView below;
-    const Tensors results =
-        backward.call(grads[0], saved[0], saved[1], saved[2], dims, eps, for_x, for_y);
-    return {for_x ? results.front() : Tensor(), for_y ? results.back() : Tensor(), {}, {}, {}};
+    const Tensors results = backward.call(grads[0], x, y, maybe(sums), dims, eps, for_x, for_y);
+    if (for_x) found[0] = results.front();
+    if (for_y) found[1] = results.back();
+    return found;
   }
 };
 
-Tensors tanimoto_with_autograd(const Tensor& x, const Tensor& y, std::int64_t dims, double eps,
-                               bool save) {
-  if (!records_gradients(x, y)) return tanimoto_below_autograd(x, y, dims, eps, save);
+Tensors tanimoto_with_autograd(const Tensor& x, const Tensor& y, at::IntArrayRef dims,
+                               std::optional<double> eps, bool save, bool exact) {
+  if (!records_gradients(x, y)) return tanimoto_below_autograd(x, y, dims, eps, save, exact);
   Tensor sums;
-  const Tensor similarity = FusedTanimoto::apply(x, y, dims, eps, &sums);
-  return defined_among({similarity, save ? sums : Tensor()});
+  const Tensor result = FusedTanimoto::apply(x, y, dims, eps, exact, &sums);
+  return defined_among({result, save ? sums : Tensor()});
 }
 
 }  // namespace

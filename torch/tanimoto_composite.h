@@ -1,38 +1,75 @@
 // Tanimoto similarity in ordinary ATen operators: for float64, other devices, torch.func, and
-// forward and higher derivatives.
+// forward and higher derivatives. The tensors have one rank and dtype, and broadcast.
 #pragma once
 
 #include "operators.h"
 
 namespace foldnorm::binding {
 
-struct TanimotoTerms {
-  Tensor x;
-  Tensor y;
-  Tensor denominator;  // this and the similarity keep the summed dimensions
-  Tensor similarity;
+inline bool is_broadcast(const Tensor& tensor, const Tensor& other, std::int64_t dim) {
+  return tensor.sym_size(dim) != other.sym_size(dim) && tensor.sym_size(dim) == 1;
+}
 
-  TanimotoTerms(const Tensor& first, const Tensor& second, std::int64_t dims, double eps)
-      : x(first.to(working_dtype(first))), y(second.to(x.scalar_type())) {
-    const at::DimVector last = last_dimensions(x, dims);
-    const Tensor dot = (x * y).sum(last, true);
-    denominator = (x * x).sum(last, true) + (y * y).sum(last, true) - dot + eps;
-    similarity = (dot + eps) / denominator;
+inline bool is_broadcast(const Tensor& tensor, const Tensor& other) {
+  for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (is_broadcast(tensor, other, dim)) return true;
+  }
+  return false;
+}
+
+inline Tensor with_summed_dimensions(Tensor result, at::IntArrayRef dims) {
+  for (const std::int64_t dim : dims) result = result.unsqueeze(dim);
+  return result;
+}
+
+// This is also the eager expression whose bits `exact` promises.
+struct TanimotoSums {
+  Tensor xy;
+  Tensor xx;  // these two broadcast to the first
+  Tensor yy;
+
+  explicit TanimotoSums(const Tensor& stacked) : xy(stacked[0]), xx(stacked[1]), yy(stacked[2]) {}
+
+  TanimotoSums(const Tensor& first, const Tensor& second, at::IntArrayRef dims) {
+    const Tensor x = converted(first, working_dtype(first));
+    const Tensor y = converted(second, working_dtype(first));
+    const auto sum_of_squares = [&](const Tensor& own, const Tensor& other) {
+      c10::SymDimVector sizes(own.sym_sizes().begin(), own.sym_sizes().end());
+      for (const std::int64_t dim : dims) {
+        if (is_broadcast(own, other, dim)) sizes[dim] = other.sym_size(dim);
+      }
+      return (own * own).expand_symint(sizes).sum(dims);
+    };
+    xy = (x * y).sum(dims);
+    xx = sum_of_squares(x, y);
+    yy = sum_of_squares(y, x);
+  }
+
+  [[nodiscard]] Tensor denominator(double eps) const { return xx + yy - xy + eps; }
+  [[nodiscard]] Tensor similarity(double eps) const { return (xy + eps) / denominator(eps); }
+  [[nodiscard]] Tensor stacked() const {
+    return at::stack({xy, xx.expand_as(xy), yy.expand_as(xy)});
   }
 };
 
-inline Tensor composite_tanimoto(const Tensor& x, const Tensor& y, std::int64_t dims, double eps) {
-  return TanimotoTerms(x, y, dims, eps).similarity.squeeze(last_dimensions(x, dims));
-}
+// The gradient by x is of_x * x + of_other * y, and likewise for y. All have the tensors' rank.
+struct TanimotoSlopes {
+  Tensor of_x;
+  Tensor of_y;
+  Tensor of_other;
 
-inline std::pair<Tensor, Tensor> composite_tanimoto_backward(const Tensor& grad, const Tensor& x,
-                                                             const Tensor& y, std::int64_t dims,
-                                                             double eps) {
-  const TanimotoTerms terms(x, y, dims, eps);
-  const Tensor scale = grad.reshape_symint(terms.denominator.sym_sizes()) / terms.denominator;
-  const Tensor own = -2 * terms.similarity * scale;
-  const Tensor other = (1 + terms.similarity) * scale;
-  return {own * terms.x + other * terms.y, own * terms.y + other * terms.x};
-}
+  TanimotoSlopes(const Tensor& grad_sums, at::IntArrayRef dims)
+      : of_x(with_summed_dimensions(2 * grad_sums[1], dims)),
+        of_y(with_summed_dimensions(2 * grad_sums[2], dims)),
+        of_other(with_summed_dimensions(grad_sums[0], dims)) {}
+
+  TanimotoSlopes(const Tensor& grad, const TanimotoSums& sums, at::IntArrayRef dims, double eps) {
+    const Tensor denominator = sums.denominator(eps);
+    const Tensor scale = grad / denominator;
+    const Tensor scaled_similarity = (sums.xy + eps) / denominator * scale;
+    of_x = of_y = with_summed_dimensions(-2 * scaled_similarity, dims);
+    of_other = with_summed_dimensions(scale + scaled_similarity, dims);
+  }
+};
 
 }  // namespace foldnorm::binding

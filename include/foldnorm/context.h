@@ -11,7 +11,10 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <string>
 #include <string_view>
+
+#include "foldnorm/types.h"
 
 namespace foldnorm {
 
@@ -30,5 +33,14 @@ struct Context {
   // follow the kernels and may change.
   std::string_view forced_plan = {};
 };
+
+// Whether work on the context's stream is recorded into a CUDA graph instead of being run.
+FOLDNORM_API bool is_capturing(const Context& context);
+
+// The three functions of an operator.
+#define FOLDNORM_DECLARE_OPERATOR(Args)                                                      \
+  FOLDNORM_API std::size_t workspace_bytes(const Args& args, const Context& context);        \
+  FOLDNORM_API void run(const Args& args, const Context& context, Workspace workspace = {}); \
+  FOLDNORM_API std::string describe(const Args& args, const Context& context)
 
 }  // namespace foldnorm

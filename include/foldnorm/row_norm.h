@@ -1,8 +1,6 @@
 // LayerNorm and RMSNorm over each row of a matrix. Every operand may have its own dtype.
 #pragma once
 
-#include <string>
-
 #include "foldnorm/context.h"
 #include "foldnorm/types.h"
 
@@ -45,13 +43,7 @@ struct RowNormBackward {
   Vector grad_bias = {};
 };
 
-FOLDNORM_API std::size_t workspace_bytes(const RowNormForward& args, const Context& context);
-FOLDNORM_API void run(const RowNormForward& args, const Context& context, Workspace workspace = {});
-FOLDNORM_API std::string describe(const RowNormForward& args, const Context& context);
-
-FOLDNORM_API std::size_t workspace_bytes(const RowNormBackward& args, const Context& context);
-FOLDNORM_API void run(const RowNormBackward& args, const Context& context,
-                      Workspace workspace = {});
-FOLDNORM_API std::string describe(const RowNormBackward& args, const Context& context);
+FOLDNORM_DECLARE_OPERATOR(RowNormForward);
+FOLDNORM_DECLARE_OPERATOR(RowNormBackward);
 
 }  // namespace foldnorm

@@ -1,6 +1,7 @@
 // Views of memory that the caller owns. A null `data` means that the operand is absent.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #define FOLDNORM_API __attribute__((visibility("default")))
@@ -39,6 +40,23 @@ struct ConstVector {
 struct Vector {
   void* data = nullptr;
   DType dtype = DType::float32;
+};
+
+// Elements from one index of a three-dimensional array to the next, outermost first. None is
+// negative, and 0 repeats.
+using Strides = std::array<std::int64_t, 3>;
+
+struct ConstVolume {
+  const void* data = nullptr;
+  DType dtype = DType::float32;
+  Strides strides = {};
+};
+
+// To write. Its elements must not overlap.
+struct Volume {
+  void* data = nullptr;
+  DType dtype = DType::float32;
+  Strides strides = {};
 };
 
 }  // namespace foldnorm

@@ -56,5 +56,9 @@ def call(name: str, *arguments: Any) -> Any:
         result = getattr(_module or load(), name)(*arguments)
         if result is not None:
             return result
+    return call_operator(name, *arguments)
+
+
+def call_operator(name: str, *arguments: Any) -> Any:
     register_operators()
     return getattr(torch.ops.foldnorm, name).default(*arguments)

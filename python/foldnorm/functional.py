@@ -6,7 +6,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from foldnorm._binding import call, register_operators
+from foldnorm._binding import call, call_operator
 
 Shape = int | Sequence[int]
 Device = torch.device | str | int
@@ -25,18 +25,38 @@ def tanimoto(
     eps: float = 1e-6,
     *,
     keepdim: bool = False,
+    exact: bool = False,
     device: Device | None = None,
 ) -> Tensor:
     """(Σxy + eps) / (Σx² + Σy² - Σxy + eps), summed over `dim`.
 
     `dim=None` means every dimension but the first, or the only one. `x` and `y` broadcast and may
     have any real dtype. The result is float32, or float64 if an input is. `device` moves both
-    inputs there first.
+    inputs there first. `exact` gives the bits of the eager PyTorch expression on the inputs after
+    their conversion to the result's dtype.
     """
     if device is not None:
         x, y = x.to(device), y.to(device)
     dims = None if dim is None else _as_sequence(dim)
-    similarity: Tensor = call("tanimoto", x, y, dims, eps, keepdim)
+    similarity: Tensor = call("tanimoto", x, y, dims, eps, keepdim, exact)
+    return similarity
+
+
+def tanimoto_sums(
+    x: Tensor, y: Tensor, dim: Shape | None = None, *, keepdim: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """(Σxy, Σx², Σy²) in one pass, each with the shape and dtype of `tanimoto`'s result."""
+    dims = None if dim is None else _as_sequence(dim)
+    xy, xx, yy = call_operator("tanimoto_sums", x, y, dims, keepdim)
+    return xy, xx, yy
+
+
+def pairwise_tanimoto(x: Tensor, y: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    """`tanimoto` of every row of `x` (..., n, d) with every row of `y` (..., m, d): (..., n, m).
+
+    Without `y`, the rows of `x` are compared with each other.
+    """
+    similarity: Tensor = call_operator("pairwise_tanimoto", x, y, eps)
     return similarity
 
 
@@ -66,8 +86,7 @@ def layer_norm_(
     eps: float = 1e-5,
 ) -> Tensor:
     """`layer_norm` in place, for inference. Returns `input`."""
-    register_operators()
-    torch.ops.foldnorm.layer_norm_.default(input, _as_sequence(normalized_shape), weight, bias, eps)
+    call_operator("layer_norm_", input, _as_sequence(normalized_shape), weight, bias, eps)
     return input
 
 

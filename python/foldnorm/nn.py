@@ -8,26 +8,128 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedParameter, is_lazy
 
 from foldnorm.functional import Device, Shape, layer_norm, rms_norm, tanimoto
+from foldnorm.losses import Weight, dice_loss, tanimoto_loss
 
-__all__ = ["LayerNorm", "LazyLayerNorm", "RMSNorm", "Tanimoto"]
+__all__ = ["DiceLoss", "LayerNorm", "LazyLayerNorm", "RMSNorm", "Tanimoto", "TanimotoLoss"]
 
 
 class Tanimoto(torch.nn.Module):
     """`foldnorm.tanimoto` of the two inputs."""
 
+    exact = False  # for a module that was pickled without it
+
     def __init__(
-        self, eps: float = 1e-6, dim: Shape | None = None, *, device: Device | None = None
+        self,
+        eps: float = 1e-6,
+        dim: Shape | None = None,
+        *,
+        exact: bool = False,
+        device: Device | None = None,
     ) -> None:
         super().__init__()
         self.eps = eps
         self.dim = dim
+        self.exact = exact
         self.device = device
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        return tanimoto(x, y, self.dim, self.eps, device=self.device)
+        return tanimoto(x, y, self.dim, self.eps, exact=self.exact, device=self.device)
 
     def extra_repr(self) -> str:
-        return f"eps={self.eps}, dim={self.dim}"
+        return f"eps={self.eps}, dim={self.dim}" + (", exact=True" if self.exact else "")
+
+
+class _OverlapLoss(torch.nn.Module):
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        activation: str | None,
+        ignore_index: int | None,
+        include_background: bool,
+        weight: Weight | None,
+        batch: bool,
+        eps: float,
+        reduction: str,
+    ) -> None:
+        super().__init__()
+        self.activation = activation
+        self.ignore_index = ignore_index
+        self.include_background = include_background
+        self.batch = batch
+        self.eps = eps
+        self.reduction = reduction
+        if isinstance(weight, torch.nn.Parameter):
+            self.weight = weight
+        else:
+            self.register_buffer("weight", None if weight is None else torch.as_tensor(weight))
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "activation": self.activation,
+            "ignore_index": self.ignore_index,
+            "include_background": self.include_background,
+            "batch": self.batch,
+            "eps": self.eps,
+            "reduction": self.reduction,
+        }
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self._options().items())
+
+
+class TanimotoLoss(_OverlapLoss):
+    """`foldnorm.tanimoto_loss` of an input and a target. `weight` is kept as a buffer."""
+
+    def __init__(
+        self,
+        *,
+        activation: str | None = None,
+        ignore_index: int | None = None,
+        include_background: bool = True,
+        weight: Weight | None = None,
+        batch: bool = False,
+        complement: bool = False,
+        eps: float = 1e-6,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(
+            activation, ignore_index, include_background, weight, batch, eps, reduction
+        )
+        self.complement = complement
+
+    def _options(self) -> dict[str, Any]:
+        return {**super()._options(), "complement": self.complement}
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return tanimoto_loss(input, target, weight=self.weight, **self._options())
+
+
+class DiceLoss(_OverlapLoss):
+    """`foldnorm.dice_loss` of an input and a target. `weight` is kept as a buffer."""
+
+    def __init__(
+        self,
+        *,
+        squared: bool = False,
+        activation: str | None = None,
+        ignore_index: int | None = None,
+        include_background: bool = True,
+        weight: Weight | None = None,
+        batch: bool = False,
+        eps: float = 1e-6,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(
+            activation, ignore_index, include_background, weight, batch, eps, reduction
+        )
+        self.squared = squared
+
+    def _options(self) -> dict[str, Any]:
+        return {**super()._options(), "squared": self.squared}
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return dice_loss(input, target, weight=self.weight, **self._options())
 
 
 class LayerNorm(torch.nn.LayerNorm):

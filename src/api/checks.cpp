@@ -1,8 +1,10 @@
 #include "api/checks.h"
 
+#include <algorithm>
 #include <limits>
 #include <stdexcept>
 
+#include "ops/loss_target.h"
 #include "ops/row_norm.h"
 #include "plan/card.h"
 
@@ -11,6 +13,10 @@ namespace {
 
 [[noreturn]] void refuse(const std::string& why) {
   throw std::invalid_argument("foldnorm: " + why);
+}
+
+void check_strides(const char* name, const Strides& strides) {
+  if (std::ranges::min(strides) < 0) refuse(std::string(name) + " has a negative stride");
 }
 
 struct Shape {
@@ -40,6 +46,7 @@ struct Shape {
         refuse(std::string(name) + " has its rows in groups, which needs fewer than 2^31 rows");
       }
     }
+    if constexpr (requires { operand.strides; }) check_strides(name, operand.strides);
     if constexpr (std::is_same_v<Operand, Rows>) {
       if (operand.data != nullptr && rows > 1 && std::abs(operand.stride) < width) {
         refuse("the rows of " + std::string(name) + " overlap: its stride is " +
@@ -59,6 +66,67 @@ template <class Operand>
 void check_dtype_of_x(const char* name, const Operand& operand, DType dtype) {
   if (operand.data != nullptr && operand.dtype != dtype)
     refuse(std::string(name) + " must have the dtype of x");
+}
+
+// For the forward passes of Tanimoto, which have `results` of `length` elements each.
+template <class Args>
+bool has_sums_to_take(const Args& args, std::int64_t results, std::int64_t length) {
+  const Shape shape(results, length);
+  shape.check_needed("x", args.x);
+  shape.check_needed("y", args.y);
+  if (args.sums == nullptr) Shape(results, 1).need("similarity", args.similarity);
+  return results > 0;
+}
+
+template <class Args>
+bool has_gradients_to_take(const Args& args, std::int64_t results, std::int64_t length) {
+  const Shape shape(results, length);
+  shape.check_needed("x", args.x);
+  shape.check_needed("y", args.y);
+  shape.check("grad_x", args.grad_x);
+  shape.check("grad_y", args.grad_y);
+  check_dtype_of_x("y", args.y, args.x.dtype);
+  check_dtype_of_x("grad_x", args.grad_x, args.x.dtype);
+  check_dtype_of_x("grad_y", args.grad_y, args.x.dtype);
+  if (args.grad_sums == nullptr) {
+    shape.need("sums", args.sums);
+    shape.need("grad_similarity", args.grad_similarity);
+  }
+  return !shape.empty() && (args.grad_x.data != nullptr || args.grad_y.data != nullptr);
+}
+
+std::int64_t product_of(std::int64_t batches, std::int64_t size) {
+  if (batches < 0 || size < 0) refuse("a size is negative");
+  return batches * size;
+}
+
+void check_adjacent(const char* name, const OverlapLoss& problem, const Strides& strides) {
+  if (problem.classes > 1 && problem.positions > 1 && strides[1] != 1 && strides[2] != 1)
+    refuse("the classes or the positions of " + std::string(name) + " must be adjacent");
+}
+
+Shape check_loss(const OverlapLoss& problem) {
+  const int least_classes = problem.include_background ? 1 : 2;
+  if (problem.classes < least_classes || problem.classes > kMaxLossClasses) {
+    refuse("classes is " + std::to_string(problem.classes) + ", but must be from " +
+           std::to_string(least_classes) + " to " + std::to_string(kMaxLossClasses));
+  }
+  if (problem.samples < 1 || problem.positions < 1) refuse("a loss needs samples and positions");
+  const Shape shape(problem.samples, problem.positions);
+  shape.check_needed("input", problem.input);
+  check_adjacent("input", problem, problem.input.strides);
+
+  const LossTarget& target = problem.target;
+  shape.need("target", target.data);
+  check_strides("target", target.strides);
+  if (reinterpret_cast<std::uintptr_t>(target.data) % size_of(target.type) != 0)
+    refuse("target is not aligned to its elements");
+  if (!target.is_labels) {
+    check_adjacent("target", problem, target.strides);
+  } else if (is_floating(target.type) || (problem.positions > 1 && target.strides[2] != 1)) {
+    refuse("labels must be adjacent integers");
+  }
+  return shape;
 }
 
 }  // namespace
@@ -94,26 +162,51 @@ bool has_work(const RowNormBackward& args) {
 }
 
 bool has_work(const TanimotoForward& args) {
-  const Shape shape(args.rows, args.width);
-  shape.check_needed("x", args.x);
-  shape.check_needed("y", args.y);
   check_dtype_of_x("y", args.y, args.x.dtype);
-  Shape(args.rows, 1).need("similarity", args.similarity);
-  return args.rows > 0;
+  return has_sums_to_take(args, args.rows, args.width);
 }
 
 bool has_work(const TanimotoBackward& args) {
-  const Shape shape(args.rows, args.width);
-  shape.check_needed("x", args.x);
-  shape.check_needed("y", args.y);
-  shape.check("grad_x", args.grad_x);
-  shape.check("grad_y", args.grad_y);
-  check_dtype_of_x("y", args.y, args.x.dtype);
-  check_dtype_of_x("grad_x", args.grad_x, args.x.dtype);
-  check_dtype_of_x("grad_y", args.grad_y, args.x.dtype);
+  return has_gradients_to_take(args, args.rows, args.width);
+}
+
+bool has_work(const ExactTanimotoForward& args) {
+  if (args.problem.x.dtype != DType::float32 || args.problem.width == 0)
+    refuse("exact Tanimoto needs rows of float32 that are not empty");
+  return has_work(args.problem);
+}
+
+bool has_work(const ColumnTanimotoForward& args) {
+  if (args.x.dtype != DType::float32 || args.x.strides[2] != 0)
+    check_dtype_of_x("y", args.y, args.x.dtype);
+  return has_sums_to_take(args, product_of(args.batches, args.width), args.length);
+}
+
+bool has_work(const ColumnTanimotoBackward& args) {
+  return has_gradients_to_take(args, product_of(args.batches, args.width), args.length);
+}
+
+bool has_work(const PairwiseTanimoto& args) {
+  const Shape shape(product_of(args.batches, args.rows), args.columns);
+  shape.need("x_squares", args.x_squares);
+  shape.need("y_squares", args.y_squares);
+  shape.need("products", args.products);
+  return !shape.empty();
+}
+
+bool has_work(const OverlapLossForward& args) {
+  check_loss(args.problem).need("loss", args.loss);
+  return true;
+}
+
+bool has_work(const OverlapLossBackward& args) {
+  const Shape shape = check_loss(args.problem);
   shape.need("sums", args.sums);
-  shape.need("grad_similarity", args.grad_similarity);
-  return !shape.empty() && (args.grad_x.data != nullptr || args.grad_y.data != nullptr);
+  shape.need("grad_loss", args.grad_loss);
+  shape.check_needed("gradient", args.gradient);
+  check_adjacent("gradient", args.problem, args.gradient.strides);
+  if (args.by_target && args.problem.target.is_labels) refuse("labels have no gradient");
+  return true;
 }
 
 void check_workspace(Workspace workspace, std::size_t needed) {

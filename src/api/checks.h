@@ -2,6 +2,7 @@
 // do.
 #pragma once
 
+#include "foldnorm/overlap_loss.h"
 #include "foldnorm/row_norm.h"
 #include "foldnorm/tanimoto.h"
 
@@ -11,6 +12,12 @@ bool has_work(const RowNormForward& args);
 bool has_work(const RowNormBackward& args);
 bool has_work(const TanimotoForward& args);
 bool has_work(const TanimotoBackward& args);
+bool has_work(const ExactTanimotoForward& args);
+bool has_work(const ColumnTanimotoForward& args);
+bool has_work(const ColumnTanimotoBackward& args);
+bool has_work(const PairwiseTanimoto& args);
+bool has_work(const OverlapLossForward& args);
+bool has_work(const OverlapLossBackward& args);
 
 void check_workspace(Workspace workspace, std::size_t needed);
 

@@ -16,37 +16,48 @@ auto cuda_plan(const Args& args, const Context& context) {
   return plan::make_plan(args, forced.restrict(cuda::card(context.cuda_device)), forced);
 }
 
-template <class Args>
-std::size_t workspace_for(const Args& args, const Context& context) {
-  if (!api::has_work(args)) return 0;
-  if (context.cuda_device < 0) return plan::make_cpu_plan(args).workspace_bytes();
-  return cuda_plan(args, context).workspace_bytes();
-}
-
-template <class Args>
-void run_on_device(const Args& args, const Context& context, Workspace workspace) {
+// Calls body(plan, a function that runs it), unless there is nothing to do.
+template <class Args, class Body>
+void with_plan(const Args& args, const Context& context, Body body) {
   if (!api::has_work(args)) return;
-  if (context.cuda_device < 0) {
-    const plan::CpuPlan plan = plan::make_cpu_plan(args);
-    api::check_workspace(workspace, plan.workspace_bytes());
-    cpu::kernel_for(args)(args, plan, context.parallel_for, workspace.data());
-  } else {
+  if (context.cuda_device >= 0) {
     const auto plan = cuda_plan(args, context);
-    api::check_workspace(workspace, plan.workspace_bytes());
-    cuda::run(args, plan, context, workspace.data());
+    body(plan, [&](std::byte* workspace) { cuda::run(args, plan, context, workspace); });
+  } else if constexpr (requires { plan::make_cpu_plan(args); }) {
+    const plan::CpuPlan plan = plan::make_cpu_plan(args);
+    body(plan, [&](std::byte* workspace) {
+      cpu::kernel_for(args)(args, plan, context.parallel_for, workspace);
+    });
+  } else {
+    throw std::invalid_argument("foldnorm: this operator needs a CUDA device");
   }
 }
 
 template <class Args>
+std::size_t workspace_for(const Args& args, const Context& context) {
+  std::size_t bytes = 0;
+  with_plan(args, context, [&](const auto& plan, auto) { bytes = plan.workspace_bytes(); });
+  return bytes;
+}
+
+template <class Args>
+void run_on_device(const Args& args, const Context& context, Workspace workspace) {
+  with_plan(args, context, [&](const auto& plan, auto run_plan) {
+    api::check_workspace(workspace, plan.workspace_bytes());
+    run_plan(workspace.data());
+  });
+}
+
+template <class Args>
 std::string describe_plan(const Args& args, const Context& context) {
-  if (!api::has_work(args)) return "nothing to do";
-  if (context.cuda_device < 0) return plan::describe(plan::make_cpu_plan(args));
-  return plan::describe(cuda_plan(args, context));
+  std::string text = "nothing to do";
+  with_plan(args, context, [&](const auto& plan, auto) { text = plan::describe(plan); });
+  return text;
 }
 
 }  // namespace
 
-#define FOLDNORM_DEFINE_OPERATOR(Args)                                      \
+#define FOLDNORM_DEFINE_OPERATOR(Args, Plan)                                \
   std::size_t workspace_bytes(const Args& args, const Context& context) {   \
     return workspace_for(args, context);                                    \
   }                                                                         \
@@ -56,11 +67,11 @@ std::string describe_plan(const Args& args, const Context& context) {
   std::string describe(const Args& args, const Context& context) {          \
     return describe_plan(args, context);                                    \
   }
+FOLDNORM_FOR_EACH_OPERATOR(FOLDNORM_DEFINE_OPERATOR)
 
-FOLDNORM_DEFINE_OPERATOR(RowNormForward)
-FOLDNORM_DEFINE_OPERATOR(RowNormBackward)
-FOLDNORM_DEFINE_OPERATOR(TanimotoForward)
-FOLDNORM_DEFINE_OPERATOR(TanimotoBackward)
+bool is_capturing(const Context& context) {
+  return context.cuda_device >= 0 && cuda::is_capturing(context);
+}
 
 void move_bytes(const void* source, void* destination, std::size_t bytes, const Context& context) {
   const auto all_bits = reinterpret_cast<std::uintptr_t>(source) |

@@ -1,11 +1,17 @@
 // Compiled once for each instruction set.
+#include "cpu/column_tanimoto.h"
+#include "cpu/overlap_loss.h"
 #include "cpu/row_norm_backward.h"
 #include "cpu/row_norm_forward.h"
 #include "cpu/tanimoto.h"
 
 namespace foldnorm::cpu::FOLDNORM_ISA {
 
-extern const Kernels kKernels = {FOLDNORM_ISA_NAME, row_norm_forward, row_norm_backward,
-                                 tanimoto_forward, tanimoto_backward};
+// Constant, so that none of this instruction set's code runs when the library is loaded.
+extern constinit const Kernels kKernels = {
+    FOLDNORM_ISA_NAME,
+    {row_norm_forward, row_norm_backward, tanimoto_forward, tanimoto_backward,
+     column_tanimoto_forward, column_tanimoto_backward, pairwise_tanimoto, overlap_loss_forward,
+     overlap_loss_backward}};
 
 }  // namespace foldnorm::cpu::FOLDNORM_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string_view>
+#include <tuple>
 
 #include "plan/cpu.h"
 
@@ -12,18 +13,22 @@ using Kernel = void (*)(const Args&, const plan::CpuPlan&, ParallelFor, std::byt
 
 struct Kernels {
   std::string_view instruction_set;
-  Kernel<RowNormForward> row_norm_forward;
-  Kernel<RowNormBackward> row_norm_backward;
-  Kernel<TanimotoForward> tanimoto_forward;
-  Kernel<TanimotoBackward> tanimoto_backward;
+  std::tuple<Kernel<RowNormForward>, Kernel<RowNormBackward>, Kernel<TanimotoForward>,
+             Kernel<TanimotoBackward>, Kernel<ColumnTanimotoForward>,
+             Kernel<ColumnTanimotoBackward>, Kernel<PairwiseTanimoto>, Kernel<OverlapLossForward>,
+             Kernel<OverlapLossBackward>>
+      all;
 };
 
 // The best that this processor runs, or the one that FOLDNORM_CPU names.
 const Kernels& kernels();
 
-inline auto kernel_for(const RowNormForward& /*args*/) { return kernels().row_norm_forward; }
-inline auto kernel_for(const RowNormBackward& /*args*/) { return kernels().row_norm_backward; }
-inline auto kernel_for(const TanimotoForward& /*args*/) { return kernels().tanimoto_forward; }
-inline auto kernel_for(const TanimotoBackward& /*args*/) { return kernels().tanimoto_backward; }
+// Throws std::invalid_argument for the first label that is neither a class nor ignored.
+void check_labels(const OverlapLoss& problem);
+
+template <class Args>
+Kernel<Args> kernel_for(const Args& /*args*/) {
+  return std::get<Kernel<Args>>(kernels().all);
+}
 
 }  // namespace foldnorm::cpu

@@ -165,6 +165,11 @@ FOLDNORM_INLINE V load(const void* from, DType dtype, std::int64_t i) {
   }
 }
 
+template <class V>
+FOLDNORM_INLINE V floats_at(const float* from, std::int64_t i) {
+  return load<V>(from, DType::float32, i);
+}
+
 // Rounds to the nearest, ties to even.
 template <class V>
 FOLDNORM_INLINE void store(void* to, DType dtype, std::int64_t i, const V& value) {

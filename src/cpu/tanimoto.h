@@ -17,7 +17,7 @@ struct TanimotoForwardOp {
   }
 
   FOLDNORM_INLINE void map(std::int64_t row, Range columns, const Sums<3>& total) const {
-    if (columns.begin == 0) Tanimoto::finish(args, row, total);
+    if (columns.begin == 0) Tanimoto::results(args)(row, total);
   }
 };
 
@@ -31,7 +31,7 @@ inline void tanimoto_forward(const TanimotoForward& args, const plan::CpuPlan& p
 
 template <class DTypes>
 void tanimoto_gradients(const TanimotoBackward& args, std::int64_t row, Range columns) {
-  const Tanimoto::Slopes slopes = Tanimoto::slopes(args, row);
+  const Tanimoto::Slopes<> of_row = Tanimoto::slopes(args, row);
   const auto x = row_of<DTypes>(args.x, row);
   const auto y = row_of<DTypes>(args.y, row);
   const auto grad_x = row_of<DTypes>(args.grad_x, row);
@@ -39,8 +39,9 @@ void tanimoto_gradients(const TanimotoBackward& args, std::int64_t row, Range co
   for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
     const V x_value = x.template get<V>(i);
     const V y_value = y.template get<V>(i);
-    if (grad_x) grad_x.set(i, Tanimoto::gradient(x_value, y_value, slopes));
-    if (grad_y) grad_y.set(i, Tanimoto::gradient(y_value, x_value, slopes));
+    const Tanimoto::Slopes<V> slopes = {of_row.of_x, of_row.of_y, of_row.of_other};
+    if (grad_x) grad_x.set(i, slopes.by_x(x_value, y_value));
+    if (grad_y) grad_y.set(i, slopes.by_y(x_value, y_value));
   });
 }
 
@@ -58,6 +59,23 @@ inline void tanimoto_backward(const TanimotoBackward& args, const plan::CpuPlan&
       for (std::int64_t row = rows.begin; row < rows.end; ++row)
         tanimoto_gradients<DTypes>(args, row, {0, args.width});
     });
+  });
+}
+
+inline void pairwise_tanimoto(const PairwiseTanimoto& args, const plan::CpuPlan& /*plan*/,
+                              ParallelFor parallel_for, std::byte* /*workspace*/) {
+  share_out(parallel_for, args.batches * args.rows, args.columns, [&](Range rows) {
+    for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+      float* products = args.products + row * args.columns;
+      const float x_squares = args.x_squares[row];
+      const float* y_squares = args.y_squares + row / args.rows * args.columns;
+      for_each_column({0, args.columns},
+                      [&, eps = args.eps]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
+                        const Sums<3, V> sums = {
+                            {floats_at<V>(products, i), x_squares, floats_at<V>(y_squares, i)}};
+                        store(products, DType::float32, i, Tanimoto::similarity(sums, eps));
+                      });
+    }
   });
 }
 

@@ -17,14 +17,11 @@ namespace {
 
 const plan::Card& card(int /*device*/) { refuse(); }
 
-void run(const RowNormForward&, const plan::RowNormPlan&, const Context&, std::byte*) { refuse(); }
-void run(const RowNormBackward&, const plan::RowNormPlan&, const Context&, std::byte*) { refuse(); }
-void run(const TanimotoForward&, const plan::TanimotoPlan&, const Context&, std::byte*) {
-  refuse();
-}
-void run(const TanimotoBackward&, const plan::TanimotoPlan&, const Context&, std::byte*) {
-  refuse();
-}
+#define FOLDNORM_REFUSE_RUN(Args, Plan) \
+  void run(const Args&, const plan::Plan&, const Context&, std::byte*) { refuse(); }
+FOLDNORM_FOR_EACH_OPERATOR(FOLDNORM_REFUSE_RUN)
+
+bool is_capturing(const Context&) { refuse(); }
 void move_bytes(const void*, void*, std::size_t, const Context&) { refuse(); }
 
 }  // namespace foldnorm::cuda

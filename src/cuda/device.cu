@@ -77,6 +77,7 @@ plan::Card read_card(int device) {
         "loading the kernels (if they were built for another card, reinstall foldnorm here)");
 
   plan::Card card = {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+                     .resident_threads = attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
                      .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
                      .cache_bytes = attribute(cudaDevAttrL2CacheSize),
                      .runs_grid_at_once = attribute(cudaDevAttrCooperativeLaunch) != 0};
@@ -112,6 +113,14 @@ const plan::Card& card(int device) {
     known[device].store(true, std::memory_order_release);
   }
   return cards[device];
+}
+
+bool is_capturing(const Context& context) {
+  const DeviceGuard guard(context.cuda_device);
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(context.stream), &status),
+        "asking whether the stream is captured");
+  return status != cudaStreamCaptureStatusNone;
 }
 
 void clear(void* memory, std::size_t bytes, const Context& context) {

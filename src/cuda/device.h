@@ -2,6 +2,9 @@
 #pragma once
 
 #include "foldnorm/context.h"
+#include "plan/column_tanimoto.h"
+#include "plan/exact_tanimoto.h"
+#include "plan/overlap_loss.h"
 #include "plan/row_norm.h"
 #include "plan/tanimoto.h"
 
@@ -10,14 +13,24 @@ namespace foldnorm::cuda {
 // Read once for each device.
 const plan::Card& card(int device);
 
-void run(const RowNormForward& args, const plan::RowNormPlan& plan, const Context& context,
-         std::byte* workspace);
-void run(const RowNormBackward& args, const plan::RowNormPlan& plan, const Context& context,
-         std::byte* workspace);
-void run(const TanimotoForward& args, const plan::TanimotoPlan& plan, const Context& context,
-         std::byte* workspace);
-void run(const TanimotoBackward& args, const plan::TanimotoPlan& plan, const Context& context,
-         std::byte* workspace);
+// Each operator's arguments and its plan.
+#define FOLDNORM_FOR_EACH_OPERATOR(DO)   \
+  DO(RowNormForward, RowNormPlan)        \
+  DO(RowNormBackward, RowNormPlan)       \
+  DO(TanimotoForward, TanimotoPlan)      \
+  DO(TanimotoBackward, TanimotoPlan)     \
+  DO(ExactTanimotoForward, ExactPlan)    \
+  DO(ColumnTanimotoForward, ColumnPlan)  \
+  DO(ColumnTanimotoBackward, ColumnPlan) \
+  DO(PairwiseTanimoto, PairwisePlan)     \
+  DO(OverlapLossForward, LossPlan)       \
+  DO(OverlapLossBackward, LossPlan)
+
+#define FOLDNORM_DECLARE_RUN(Args, Plan) \
+  void run(const Args& args, const plan::Plan& plan, const Context& context, std::byte* workspace);
+FOLDNORM_FOR_EACH_OPERATOR(FOLDNORM_DECLARE_RUN)
+
+bool is_capturing(const Context& context);
 void move_bytes(const void* source, void* destination, std::size_t bytes, const Context& context);
 
 }  // namespace foldnorm::cuda

@@ -1,22 +1,13 @@
+// Tanimoto between rows that are streamed.
 #include "cuda/merge_rows.cuh"
 #include "cuda/streamed_rows.cuh"
+#include "cuda/tanimoto_tiled.h"
 #include "ops/tanimoto.h"
 
 namespace foldnorm::cuda {
 namespace {
 
 using Statistic = Tanimoto::Statistic<>;
-
-// Small, so that the merging kernel has all its arguments in cache before it waits.
-struct Finish {
-  float eps;
-  float* similarity;
-  float* sums;
-
-  __device__ void operator()(std::int64_t row, const Statistic& total) const {
-    Tanimoto::finish(*this, row, total);
-  }
-};
 
 // `partials` takes each piece's sums if rows are split.
 template <DType D, int K, bool kKeep>
@@ -44,7 +35,7 @@ __global__ void __launch_bounds__(plan::kMaxStreamedThreads)
   if (partials != nullptr) {
     partials[own.row * pieces + own.piece] = to_slot(sums);
   } else if (own.piece == 0) {
-    Tanimoto::finish(args, own.row, sums);
+    Tanimoto::results(args)(own.row, sums);
   }
 }
 
@@ -66,26 +57,24 @@ __global__ void __launch_bounds__(plan::kMaxStreamedThreads)
     return other == nullptr || misalignment(other) == misalignment(x);
   };
 
-  const auto store_pack = [&](char* to, const Pack<D>& by, const Pack<D>& other,
-                              Tanimoto::Slopes slopes) {
+  Tanimoto::Slopes<> slopes;
+  const auto by_x = [&](float x_value, float y_value) { return slopes.by_x(x_value, y_value); };
+  const auto by_y = [&](float x_value, float y_value) { return slopes.by_y(x_value, y_value); };
+  const auto store_pack = [](char* to, const Pack<D>& xs, const Pack<D>& ys, auto gradient) {
     float grad[kPackElements<D>];
-    by.for_each(0,
-                [&](int j, float value) { grad[j] = Tanimoto::gradient(value, other[j], slopes); });
+    xs.for_each(0, [&](int j, float value) { grad[j] = gradient(value, ys[j]); });
     Pack<D>::round(grad).store(to);
   };
-  Tanimoto::Slopes slopes;
   own.visit<D, K, false>(
       x, y, follows_x(y) && follows_x(grad_x) && follows_x(grad_y),
       [&] { slopes = Tanimoto::slopes(args, own.row); },
       [&](int i, const Pack<D>& xs, const Pack<D>& ys) {
-        if (grad_x != nullptr) store_pack(grad_x + i * kSizeOf<D>, xs, ys, slopes);
-        if (grad_y != nullptr) store_pack(grad_y + i * kSizeOf<D>, ys, xs, slopes);
+        if (grad_x != nullptr) store_pack(grad_x + i * kSizeOf<D>, xs, ys, by_x);
+        if (grad_y != nullptr) store_pack(grad_y + i * kSizeOf<D>, xs, ys, by_y);
       },
       [&](int i, float x_value, float y_value) {
-        if (grad_x != nullptr)
-          store_element<D>(grad_x, i, Tanimoto::gradient(x_value, y_value, slopes));
-        if (grad_y != nullptr)
-          store_element<D>(grad_y, i, Tanimoto::gradient(y_value, x_value, slopes));
+        if (grad_x != nullptr) store_element<D>(grad_x, i, by_x(x_value, y_value));
+        if (grad_y != nullptr) store_element<D>(grad_y, i, by_y(x_value, y_value));
       });
 }
 
@@ -103,6 +92,7 @@ void with_variant(DType dtype, const plan::TanimotoPlan& plan, Body&& body) {
 
 void run(const TanimotoForward& args, const plan::TanimotoPlan& plan, const Context& context,
          std::byte* workspace) {
+  if (plan.tiles) return launch_tiled(args, plan, context);
   const Geometry& geometry = plan.geometry;
   Launch shape = streamed_launch(geometry);
   shape.shared_bytes = geometry.fold_bytes();
@@ -116,14 +106,14 @@ void run(const TanimotoForward& args, const plan::TanimotoPlan& plan, const Cont
     });
   });
   if (geometry.split()) {
-    launch_merge_rows<Statistic>(partials, args.rows, geometry.pieces,
-                                 Finish{args.eps, args.similarity, args.sums},
+    launch_merge_rows<Statistic>(partials, args.rows, geometry.pieces, Tanimoto::results(args),
                                  plan.overlaps_launches, context);
   }
 }
 
 void run(const TanimotoBackward& args, const plan::TanimotoPlan& plan, const Context& context,
          std::byte* /*workspace*/) {
+  if (plan.tiles) return launch_tiled(args, plan, context);
   with_variant(args.x.dtype, plan, [&](auto tag, auto packs) {
     launch<tanimoto_backward<decltype(tag)::value, decltype(packs)::value>>(
         streamed_launch(plan.geometry), context, args, plan.geometry.pieces, plan.piece_width,

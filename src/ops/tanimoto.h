@@ -10,10 +10,35 @@ struct Tanimoto {
   template <class V = float>
   using Statistic = Sums<3, V>;  // Σxy, Σx², Σy²
 
-  // The gradient by either input is own * that input + other * the other one.
+  // Where a forward pass writes. Small, so that a merging kernel has all its arguments in cache
+  // before it waits.
+  struct Results {
+    float eps;
+    float* similarity;
+    float* sums;
+    std::int64_t sums_apart;
+
+    FOLDNORM_INLINE void operator()(std::int64_t index, const Statistic<>& total) const {
+      if (similarity != nullptr)
+        similarity[index] = (total.value[0] + eps) / denominator(total, eps);
+      if (sums == nullptr) return;
+      for (int i = 0; i < 3; ++i) sums[place_of(index, i, sums_apart)] = total.value[i];
+    }
+  };
+
+  // The gradient by x is of_x * x + of_other * y, and that by y is of_y * y + of_other * x.
+  template <class V = float>
   struct Slopes {
-    float own;
-    float other;
+    V of_x;
+    V of_y;
+    V of_other;
+
+    [[nodiscard]] FOLDNORM_INLINE V by_x(const V& x, const V& y) const {
+      return multiply_add<V>(x, of_x, y * of_other);
+    }
+    [[nodiscard]] FOLDNORM_INLINE V by_y(const V& x, const V& y) const {
+      return multiply_add<V>(y, of_y, x * of_other);
+    }
   };
 
   template <class V>
@@ -23,29 +48,36 @@ struct Tanimoto {
     sums.value[2] = multiply_add(y, y, sums.value[2]);
   }
 
-  static FOLDNORM_INLINE float denominator(const float* sums, float eps) {
-    return sums[1] + sums[2] - sums[0] + eps;
-  }
-
-  template <class Args>
-  static FOLDNORM_INLINE void finish(const Args& args, std::int64_t row, const Statistic<>& sums) {
-    args.similarity[row] = (sums.value[0] + args.eps) / denominator(sums.value, args.eps);
-    if (args.sums == nullptr) return;
-    for (int i = 0; i < 3; ++i) args.sums[3 * row + i] = sums.value[i];
-  }
-
-  static FOLDNORM_INLINE Slopes slopes(const TanimotoBackward& args, std::int64_t row) {
-    const float* sums = args.sums + 3 * row;
-    const float grad = args.grad_similarity[row * args.grad_similarity_stride];
-    const float below = denominator(sums, args.eps);
-    const float similarity = (sums[0] + args.eps) / below;
-    const float scale = grad / below;
-    return {-2 * similarity * scale, (1 + similarity) * scale};
+  template <class V>
+  static FOLDNORM_INLINE V denominator(const Statistic<V>& sums, float eps) {
+    return sums.value[1] + sums.value[2] - sums.value[0] + eps;
   }
 
   template <class V>
-  static FOLDNORM_INLINE V gradient(const V& own, const V& other, Slopes slopes) {
-    return multiply_add<V>(own, slopes.own, other * slopes.other);
+  static FOLDNORM_INLINE V similarity(const Statistic<V>& sums, float eps) {
+    return (sums.value[0] + eps) / denominator(sums, eps);
+  }
+
+  template <class Forward>
+  static FOLDNORM_INLINE Results results(const Forward& args) {
+    return {args.eps, args.similarity, args.sums, args.sums_apart};
+  }
+
+  template <class Backward>
+  static FOLDNORM_INLINE Slopes<> slopes(const Backward& args, std::int64_t index) {
+    const float* from = args.grad_sums != nullptr ? args.grad_sums : args.sums;
+    Statistic<> read;
+    for (int i = 0; i < 3; ++i) read.value[i] = from[place_of(index, i, args.sums_apart)];
+    if (args.grad_sums != nullptr) return {2 * read.value[1], 2 * read.value[2], read.value[0]};
+    const float grad = args.grad_similarity[index * args.grad_similarity_stride];
+    const float ratio = similarity(read, args.eps);
+    const float scale = grad / denominator(read, args.eps);
+    return {-2 * ratio * scale, -2 * ratio * scale, (1 + ratio) * scale};
+  }
+
+ private:
+  static FOLDNORM_INLINE std::int64_t place_of(std::int64_t index, int sum, std::int64_t apart) {
+    return apart == 0 ? 3 * index + sum : index + sum * apart;
   }
 };
 

@@ -12,6 +12,7 @@ inline constexpr int kMaxCluster = 16;  // the hardware's limit; a card may allo
 
 struct Card {
   int multiprocessors = 0;
+  int resident_threads = 2048;  // on each of them
   int shared_bytes = 0;  // the most that one block can have, and about what a multiprocessor has
   int cache_bytes = 0;   // L2
   bool runs_grid_at_once = false;  // cooperative launch

@@ -14,6 +14,23 @@ CpuPlan share_out(std::int64_t rows, std::int64_t width) {
           .partials_bytes = static_cast<std::size_t>(rows * pieces * kStatisticBytes)};
 }
 
+// For `tasks` runs of `length` items with `depth` elements each. A piece's sums cost about as much
+// as a few of its items.
+std::int64_t pieces_of(std::int64_t tasks, std::int64_t length, std::int64_t depth) {
+  const std::int64_t most = std::min(length * depth / kCpuGrain, length / 64);
+  return std::max<std::int64_t>(std::min(ceil_div(kEnoughTasks, tasks), most), 1);
+}
+
+template <class Args>
+std::int64_t column_pieces(const Args& args) {
+  return pieces_of(args.batches * ceil_div(args.width, kCpuStrip), args.length,
+                   std::min(args.width, kCpuStrip));
+}
+
+std::int64_t sample_pieces(const OverlapLoss& problem) {
+  return pieces_of(problem.samples, problem.positions, problem.classes);
+}
+
 }  // namespace
 
 CpuPlan make_cpu_plan(const RowNormForward& args) { return share_out(args.rows, args.width); }
@@ -33,6 +50,31 @@ CpuPlan make_cpu_plan(const RowNormBackward& args) {
   plan.gradients_with_rows = wants_input_gradient(args) && plan.slabs >= 8;
   plan.gradients_bytes = parameter_gradients(args) * plan.slabs * args.width * sizeof(float);
   return plan;
+}
+
+CpuPlan make_cpu_plan(const ColumnTanimotoForward& args) {
+  const std::int64_t pieces = column_pieces(args);
+  if (pieces == 1) return {};
+  return {.pieces = pieces,
+          .partials_bytes =
+              static_cast<std::size_t>(args.batches * args.width * pieces * kStatisticBytes)};
+}
+
+CpuPlan make_cpu_plan(const ColumnTanimotoBackward& args) {
+  return {.pieces = column_pieces(args)};
+}
+CpuPlan make_cpu_plan(const PairwiseTanimoto& /*args*/) { return {}; }
+
+CpuPlan make_cpu_plan(const OverlapLossForward& args) {
+  const OverlapLoss& problem = args.problem;
+  const std::int64_t pieces = sample_pieces(problem);
+  return {.pieces = pieces,
+          .partials_bytes = static_cast<std::size_t>(problem.samples * problem.classes * pieces *
+                                                     kStatisticBytes)};
+}
+
+CpuPlan make_cpu_plan(const OverlapLossBackward& args) {
+  return {.pieces = sample_pieces(args.problem)};
 }
 
 std::string describe(const CpuPlan& plan) {

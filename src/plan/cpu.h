@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <string>
 
+#include "ops/overlap_loss.h"
 #include "ops/row_norm.h"
 #include "ops/tanimoto.h"
 
@@ -17,9 +18,14 @@ inline constexpr std::int64_t kCpuGrain = 1 << 15;
 // accumulator takes that many without losing accuracy.
 inline constexpr std::int64_t kCpuTile = 2048;
 
+// Columns that are summed side by side. Their sums and two rows stay in L1.
+inline constexpr std::int64_t kCpuStrip = 512;
+
 struct CpuPlan {
-  std::int64_t pieces = 1;  // of kCpuGrain columns, if rows are too few to share out whole
-  std::int64_t slabs = 0;   // runs of rows, each with its own sums of the parameter gradients
+  // Of a row, a column or a sample, if those are too few to share out whole. A row's have kCpuGrain
+  // elements.
+  std::int64_t pieces = 1;
+  std::int64_t slabs = 0;  // runs of rows, each with its own sums of the parameter gradients
   std::int64_t slab_rows = 0;
   bool gradients_with_rows = false;  // summed while the input gradient has the row in cache
   std::size_t partials_bytes = 0;
@@ -32,6 +38,11 @@ CpuPlan make_cpu_plan(const RowNormForward& args);
 CpuPlan make_cpu_plan(const RowNormBackward& args);
 CpuPlan make_cpu_plan(const TanimotoForward& args);
 CpuPlan make_cpu_plan(const TanimotoBackward& args);
+CpuPlan make_cpu_plan(const ColumnTanimotoForward& args);
+CpuPlan make_cpu_plan(const ColumnTanimotoBackward& args);
+CpuPlan make_cpu_plan(const PairwiseTanimoto& args);
+CpuPlan make_cpu_plan(const OverlapLossForward& args);
+CpuPlan make_cpu_plan(const OverlapLossBackward& args);
 std::string describe(const CpuPlan& plan);
 
 }  // namespace foldnorm::plan

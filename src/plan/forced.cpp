@@ -25,6 +25,7 @@ constexpr Choice kChoices[] = {
     {"reversed", &Forced::reversed, 0, 1}, {"preloads", &Forced::preloads, 0, 1},
     {"even", &Forced::even, 0, 1},         {"hopper", &Forced::hopper, 0, 1},
     {"relay", &Forced::relay, 0, 1},       {"shifted", &Forced::shifted, 0, 1},
+    {"tiled", &Forced::tiled, 0, 1},       {"rounds", &Forced::rounds, 1, 64},
 };
 
 void apply(std::string_view word, Forced& forced) {

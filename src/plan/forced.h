@@ -17,15 +17,17 @@ struct Forced {
   std::optional<int> packs;       // for each thread and row; elements, if the width is ragged
   std::optional<int> threads;     // for each row, within one block
   std::optional<int> teams;       // rows side by side in a block
-  std::optional<int> pieces;      // Tanimoto: blocks for each row
+  std::optional<int> pieces;      // Tanimoto and losses: blocks for each row, column or sample
   std::optional<int> split;       // 1: pieces of a row meet in the workspace, not in a cluster
   std::optional<int> relay;       // backward: 1 has their statistics meet there within one kernel
-  std::optional<int> stages;      // rows of shared memory for each team
-  std::optional<int> waves;       // staged: the grid as a multiple of what runs at once
+  std::optional<int> stages;      // rows of shared memory for each team; losses: tiles
+  std::optional<int> waves;       // staged, columns, losses: the grid over what runs at once
   std::optional<int> row_blocks;  // staged: the grid's height itself
   std::optional<int> columns;     // backward: 1 is the direct kernel, with blocks that sum columns
-  std::optional<int> lanes;       // threads across a row in those blocks
-  std::optional<int> reversed;    // staged, and Tanimoto's backward: 1 starts at the last row
+  std::optional<int> lanes;       // threads across a row in column blocks; losses: for a position
+  std::optional<int> reversed;    // staged, and other backward passes: 1 starts at the end
+  std::optional<int> tiled;       // Tanimoto: 1 takes rows through shared memory
+  std::optional<int> rounds;      // losses: of all threads through one tile
   std::optional<int> hopper;      // 0: as on a card without clusters and overlapping launches
 
   // Reads "name=value name=value". Throws std::invalid_argument.

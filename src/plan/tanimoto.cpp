@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <span>
 
 namespace foldnorm::plan {
 namespace {
@@ -13,6 +14,12 @@ constexpr int kLongRowThreads = 256;
 constexpr std::int64_t kMostSweeps = 32;
 // Fewer lanes on a row would each take part of a 128-byte line.
 constexpr std::int64_t kLanesForLines = 8;
+// In longer rows the ragged ends are too small a share to matter.
+constexpr std::int64_t kMostRaggedBytes = 2048;
+// Longer rows would leave room for too few blocks.
+constexpr std::int64_t kMostTiledBytes = 16384;
+constexpr std::int64_t kTiledBytesForThread = 48;
+constexpr int kTiledThreads = 256;
 
 struct Sharing {
   int packs;
@@ -72,9 +79,58 @@ TanimotoPlan lay_out(std::int64_t rows, std::int64_t width, DType dtype, int pac
           .variant = static_cast<int>(variant - kStreamedPacks.begin())};
 }
 
+// Streaming takes a row's ragged ends element by element, and all of it if the operands are not
+// equally far from alignment. Tiles take whole packs whatever the rows' bounds.
+bool prefers_tiles(std::int64_t width, std::span<const ConstRows> operands) {
+  const ConstRows& x = operands.front();
+  const int size = size_of(x.dtype);
+  const auto out_of_step = [&](const ConstRows& other) {
+    const std::int64_t gap =
+        static_cast<const char*>(other.data) - static_cast<const char*>(x.data);
+    return other.data != nullptr && (gap | (other.stride - x.stride) * size) % kPackBytes != 0;
+  };
+  if (std::ranges::any_of(operands, out_of_step)) return true;
+  return width * size <= kMostRaggedBytes && (width * size % kPackBytes != 0 || !starts_aligned(x));
+}
+
+// The operands are x, y and the two gradients.
+std::optional<TanimotoPlan> plan_tiles(std::int64_t rows, std::int64_t width,
+                                       const std::array<ConstRows, 4>& operands, const Card& card,
+                                       const Forced& forced) {
+  const int size = size_of(operands[0].dtype);
+  const auto has_one_stride = [](const ConstRows& each) {
+    return each.group_rows == 0 && each.stride >= 0;
+  };
+  const bool possible =
+      width > 0 && width * size <= kMostTiledBytes && std::ranges::all_of(operands, has_one_stride);
+  require(possible || forced.tiled != 1, "these rows cannot be tiled");
+  if (!possible || !(forced.tiled ? *forced.tiled == 1 : prefers_tiles(width, operands)))
+    return std::nullopt;
+
+  const int threads = forced.threads.value_or(static_cast<int>(std::min<unsigned>(
+      std::bit_ceil<unsigned>(ceil_div(width * size, kTiledBytesForThread)), kTiledThreads)));
+  const int teams = forced.teams.value_or(
+      teams_in_block(threads, kTiledThreads, ceil_div(rows, card.multiprocessors)));
+  const auto tile = [&](const ConstRows& each) {
+    if (each.data == nullptr) return TileLayout{};
+    return lay_out_tile({each.data, size, rows, each.stride, static_cast<int>(width), 1}, teams,
+                        threads, threads * teams);
+  };
+  const TanimotoPlan plan = {
+      .geometry = {.threads = threads, .teams = teams, .row_blocks = ceil_div(rows, teams)},
+      .tiles = {{tile(operands[0]), tile(operands[1]), tile(operands[2]), tile(operands[3])}},
+      .piece_width = static_cast<int>(width)};
+  check(plan.geometry, kMaxStreamedThreads, card);
+  if (plan.tiles->shared_bytes() + plan.geometry.fold_bytes() <= card.shared_bytes) return plan;
+  require(forced.tiled != 1, "the tiles do not fit in shared memory");
+  return std::nullopt;
+}
+
 }  // namespace
 
 TanimotoPlan make_plan(const TanimotoForward& args, const Card& card, const Forced& forced) {
+  if (const auto tiled = plan_tiles(args.rows, args.width, {args.x, args.y}, card, forced))
+    return *tiled;
   const std::int64_t row_packs =
       std::max<std::int64_t>(1, ceil_div(args.width, pack_elements(args.x.dtype)));
   const Sharing sharing = share_forward(args.rows, row_packs, card);
@@ -91,6 +147,12 @@ TanimotoPlan make_plan(const TanimotoForward& args, const Card& card, const Forc
 }
 
 TanimotoPlan make_plan(const TanimotoBackward& args, const Card& card, const Forced& forced) {
+  if (auto tiled = plan_tiles(args.rows, args.width,
+                              {args.x, args.y, as_const(args.grad_x), as_const(args.grad_y)}, card,
+                              forced)) {
+    tiled->reversed = forced.reversed.value_or(1) != 0;
+    return *tiled;
+  }
   const std::int64_t row_packs = ceil_div(args.width, pack_elements(args.x.dtype));
   const Sharing sharing = share_short_rows(row_packs, 2, kLanesForLines / 2, 128);
   const int packs = forced.packs.value_or(sharing.packs);
@@ -103,7 +165,8 @@ TanimotoPlan make_plan(const TanimotoBackward& args, const Card& card, const For
 }
 
 std::string describe(const TanimotoPlan& plan) {
-  return "streamed " + describe(plan.geometry) + (plan.reversed ? " reversed=1" : "");
+  return (plan.tiles ? "tiled " : "streamed ") + describe(plan.geometry) +
+         (plan.reversed ? " reversed=1" : "");
 }
 
 }  // namespace foldnorm::plan

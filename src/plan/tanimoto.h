@@ -6,6 +6,7 @@
 #include "foldnorm/tanimoto.h"
 #include "plan/forced.h"
 #include "plan/geometry.h"
+#include "plan/tile.h"
 
 namespace foldnorm::plan {
 
@@ -13,8 +14,21 @@ namespace foldnorm::plan {
 inline constexpr std::array kStreamedPacks = {1, 2, 4};
 inline constexpr int kMaxStreamedThreads = 512;
 
+// A block's rows in shared memory, in this order. A gradient that is absent takes no room.
+struct RowTiles {
+  TileLayout x;
+  TileLayout y;
+  TileLayout grad_x;
+  TileLayout grad_y;
+
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return x.shared_bytes + y.shared_bytes + grad_x.shared_bytes + grad_y.shared_bytes;
+  }
+};
+
 struct TanimotoPlan {
   Geometry geometry;
+  std::optional<RowTiles> tiles;  // else the rows are streamed
   int piece_width = 0;
   int variant = 0;  // an index into kStreamedPacks
   bool reversed = false;

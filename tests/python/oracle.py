@@ -28,12 +28,21 @@ def exact_norm(norm, x, shape, weight=None, bias=None, eps=EPS, weight_offset=0.
     return y if bias is None else y + bias.double()
 
 
-def exact_tanimoto(x, y, dim=None, eps=1e-6, keepdim=False):
+def exact_sums(x, y, dim=None, keepdim=False):
     x, y = torch.broadcast_tensors(x.double(), y.double())
     if dim is None:
         dim = tuple(range(1, x.dim())) or (0,)
-    dot, xx, yy = ((a * b).sum(dim, keepdim=keepdim) for a, b in ((x, y), (x, x), (y, y)))
+    return [(a * b).sum(dim, keepdim=keepdim) for a, b in ((x, y), (x, x), (y, y))]
+
+
+def exact_tanimoto(x, y, dim=None, eps=1e-6, keepdim=False):
+    dot, xx, yy = exact_sums(x, y, dim, keepdim)
     return (dot + eps) / (xx + yy - dot + eps)
+
+
+def eager_tanimoto(x, y, dim, eps=1e-6):
+    dot = (x * y).sum(dim)
+    return (dot + eps) / ((x * x).sum(dim) + (y * y).sum(dim) - dot + eps)
 
 
 def assert_accurate(found, exact, what="result", scale=0.0):
@@ -156,18 +165,119 @@ def check_rows(norm, rows, width, dtype, device, **options):
     return check_norm(norm, x, (width,), *make_parameters(norm, width, dtype, device), **options)
 
 
-def check_tanimoto(x, y, dim=None, *, keepdim=False, frozen=()):
+def check_tanimoto(x, y, dim=None, *, keepdim=False, frozen=(), exact=False):
     operands = {"x": x, "y": y}
     ours, theirs = _leaves(operands, frozen), _leaves(operands, frozen, widened)
-    output = foldnorm.tanimoto(**ours, dim=dim, keepdim=keepdim)
-    exact = exact_tanimoto(**theirs, dim=dim, keepdim=keepdim)
-    assert output.dtype == torch.float32
-    assert_accurate(output, exact)
-    incoming = 0.5 + torch.rand_like(output)
-    found = _gradients([output], ours, [incoming])
-    for name, expected in _gradients([exact], theirs, [widened(incoming)]).items():
+    output = foldnorm.tanimoto(**ours, dim=dim, keepdim=keepdim, exact=exact)
+    return _compare([output], ours, [exact_tanimoto(**theirs, dim=dim, keepdim=keepdim)], theirs)
+
+
+def check_sums(x, y, dim=None, *, keepdim=False, frozen=()):
+    operands = {"x": x, "y": y}
+    ours, theirs = _leaves(operands, frozen), _leaves(operands, frozen, widened)
+    sums = foldnorm.tanimoto_sums(**ours, dim=dim, keepdim=keepdim)
+    assert all(each.is_contiguous() for each in sums)
+    return _compare(sums, ours, exact_sums(**theirs, dim=dim, keepdim=keepdim), theirs)
+
+
+def _compare(outputs, ours, exact, theirs):
+    """Checks float32 outputs and all gradients, and that no operand was written."""
+    for output, expected in zip(outputs, exact, strict=True):
+        assert output.dtype == torch.float32
+        assert_accurate(output, expected)
+    incoming = [0.5 + torch.rand_like(output) for output in outputs]
+    found = _gradients(outputs, ours, incoming)
+    for name, expected in _gradients(exact, theirs, list(map(widened, incoming))).items():
+        assert found[name].dtype == ours[name].dtype
         assert_accurate(found[name], expected, f"gradient of {name}")
-    return [output, *found.values()]
+    for name, leaf in ours.items():
+        assert torch.equal(widened(leaf), theirs[name]), f"{name} was written"
+    return [*outputs, *found.values()]
+
+
+def check_pairwise(x, y=None):
+    operands = {"x": x, "y": y}
+    ours, theirs = _leaves(operands, ()), _leaves(operands, (), widened)
+    exact = exact_tanimoto(
+        theirs["x"].unsqueeze(-2), theirs.get("y", theirs["x"]).unsqueeze(-3), -1
+    )
+    return _compare([foldnorm.pairwise_tanimoto(**ours)], ours, [exact], theirs)
+
+
+# The similarities, as the function and options that compute each.
+LOSSES = {
+    "tanimoto": (foldnorm.tanimoto_loss, {}),
+    "complement": (foldnorm.tanimoto_loss, {"complement": True}),
+    "dice": (foldnorm.dice_loss, {}),
+    "squared_dice": (foldnorm.dice_loss, {"squared": True}),
+}
+
+
+def our_loss(kind, input, target, **options):
+    function, own_options = LOSSES[kind]
+    return function(input, target, **own_options, **options)
+
+
+def exact_loss(
+    kind,
+    input,
+    target,
+    *,
+    activation=None,
+    ignore_index=None,
+    include_background=True,
+    weight=None,
+    batch=False,
+    eps=1e-6,
+    reduction="mean",
+):
+    p = input.double().reshape(*input.shape[:2], -1)
+    p = {None: p, "sigmoid": p.sigmoid(), "softmax": p.softmax(1)}[activation]
+    t = target.to(p.device).double().reshape(len(p), -1, p.shape[2])
+    counts = torch.ones_like(t) if ignore_index is None else t != ignore_index
+    if target.shape != input.shape:
+        t = (t == torch.arange(p.shape[1], device=p.device)[:, None]).double()
+
+    def total(terms):
+        return (terms * counts).sum((0, 2) if batch else 2)
+
+    def similarity(p, t):
+        if kind in ("dice", "squared_dice"):
+            power = 1 if kind == "dice" else 2
+            return (2 * total(p * t) + eps) / (total(p**power) + total(t**power) + eps)
+        return (total(p * t) + eps) / (total(p * p) + total(t * t) - total(p * t) + eps)
+
+    loss = 1 - similarity(p, t)
+    if kind == "complement":
+        loss = (loss + 1 - similarity(1 - p, 1 - t)) / 2
+    loss = loss[..., 0 if include_background else 1 :]
+    if weight is not None:
+        loss = loss * torch.as_tensor(weight, dtype=p.dtype, device=p.device)[-loss.shape[-1] :]
+    return {"mean": loss.mean(), "sum": loss.sum(), "none": loss}[reduction]
+
+
+def check_loss(kind, input, target, *, frozen=(), **options):
+    operands = {"input": input, "target": target if target.is_floating_point() else None}
+    ours, theirs = _leaves(operands, frozen), _leaves(operands, frozen, widened)
+    loss = our_loss(kind, **({"target": target} | ours), **options)
+    return _compare(
+        [loss], ours, [exact_loss(kind, **({"target": target} | theirs), **options)], theirs
+    )
+
+
+def logits_and_labels(shape, dtype, device):
+    """Logits that lean toward their labels."""
+    labels = torch.randint(shape[1], (shape[0], *shape[2:]), device=device)
+    logits = torch.randn(shape, device=device) + 1.5 * one_hot(labels, shape[1])
+    return logits.to(dtype).contiguous(), labels
+
+
+def one_hot(labels, classes):
+    return torch.nn.functional.one_hot(labels, classes).movedim(-1, 1)
+
+
+def channels_last(tensor):
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def related_pair(shape, dtype, device):

@@ -108,6 +108,9 @@ def test_bench_prints_a_table_and_writes_json(device, tmp_path, capsys):
         "tanimoto 8x4x16 float32",
         "ln 8x64 bfloat16 params32",
         "add_rms 8x64 float16 residual32",
+        "tanimoto 3x8x5x5 bfloat16 dim1 query nhwc",
+        "tanimoto_loss 2x3x9x9 float16 labels8",
+        "tanimoto_loss 2x3x9x9 float32 masks nhwc",
     ]
     path = tmp_path / "results.json"
     assert (
@@ -126,7 +129,7 @@ def test_bench_prints_a_table_and_writes_json(device, tmp_path, capsys):
         == 0
     )
     out, err = capsys.readouterr()
-    assert f"[3/3] measuring {names[2]}" in err
+    assert f"[3/6] measuring {names[2]}" in err
     for name, result in zip(names, json.loads(path.read_text())["results"], strict=True):
         assert out.count(name) == 2
         for mode in ("forward", "train"):

@@ -60,7 +60,15 @@ def test_the_number_of_threads_changes_no_bit(rows, width):
             torch.set_num_threads(threads)
             output = foldnorm.layer_norm(leaves[0], width, *leaves[1:])
             results.append(
-                [output, foldnorm.tanimoto(x, y), *torch.autograd.grad(output, leaves, y)]
+                [
+                    output,
+                    foldnorm.tanimoto(x, y),
+                    foldnorm.tanimoto(x, y, 0),
+                    foldnorm.dice_loss(
+                        x.view(1, 3, -1), y.view(1, 3, -1) > 0, activation="softmax"
+                    ),
+                    *torch.autograd.grad(output, leaves, y),
+                ]
             )
     finally:
         torch.set_num_threads(before)
@@ -75,7 +83,7 @@ def test_instruction_set(instruction_set):
         pytest.skip(f"this processor has no {instruction_set}")
     assert f"{instruction_set} kernels" in info.stdout
     chosen = "not cuda and (conversions or every_small_width or random_problems"
-    chosen += " or constant_rows or one_element)"
+    chosen += " or constant_rows or extreme_logits or one_element)"
     tests = run_with(
         instruction_set, "-m", "pytest", "-q", "-x", "-k", chosen, str(Path(__file__).parent)
     )

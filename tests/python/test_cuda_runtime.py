@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from oracle import channels_last, logits_and_labels
 
 import foldnorm
 
@@ -23,10 +24,14 @@ def step(inputs):
     x, y, weight, bias = (t.detach().requires_grad_() for t in inputs)
     output = foldnorm.layer_norm(x, x.shape[1:], weight, bias)
     similarity = foldnorm.tanimoto(output, y)
+    others = [
+        foldnorm.tanimoto(x, y, 0),
+        foldnorm.tanimoto(x, y, exact=True),
+        foldnorm.dice_loss(output[None, :12], y[None, :12].argmax(1), activation="softmax"),
+    ]
     return [
-        output.detach(),
-        similarity.detach(),
-        *torch.autograd.grad(similarity.sum(), (x, y, weight, bias)),
+        *(each.detach() for each in (output, similarity, *others)),
+        *torch.autograd.grad([each.sum() for each in (similarity, *others)], (x, y, weight, bias)),
     ]
 
 
@@ -51,6 +56,7 @@ def test_two_side_streams_at_once(shape):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_graph_replayed_on_changed_data(shape):
     inputs = make_inputs(*shape)
+    step(inputs)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         captured = step(inputs)
@@ -111,6 +117,53 @@ def test_no_temporary_of_the_inputs_size(shape):
                 partial(torch.autograd.grad, output, leaves, gradient, retain_graph=True)
             )
             assert temporary < x.nbytes * 0.6
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "dim", "last"),
+    [
+        ((8, 64, 56, 56), (8, 64, 56, 56), 1, False),
+        ((8, 64, 56, 56), (8, 64, 56, 56), (0, 2, 3), False),
+        ((8, 64, 56, 56), (8, 64, 56, 56), (2, 3), True),
+        ((8, 64, 56, 56), (8, 64, 56, 56), None, True),
+        ((8, 256, 56, 56), (1, 256, 1, 1), 1, True),
+        ((20_000, 512), (1, 512), None, False),
+        ((1, 1001), (20_000, 1001), None, False),
+        ((100, 1, 512), (1, 200, 512), -1, False),
+    ],
+)
+def test_tanimoto_neither_copies_nor_expands(left, right, dim, last):
+    x, y = (torch.randn(shape, device="cuda").bfloat16() for shape in (left, right))
+    leaves = [(channels_last(t) if last else t).requires_grad_() for t in (x, y)]
+    expanded = 2 * torch.broadcast_shapes(left, right).numel()
+    output, temporary = temporary_bytes(partial(foldnorm.tanimoto, *leaves, dim))
+    assert temporary < expanded / 4
+    _, temporary = temporary_bytes(
+        partial(torch.autograd.grad, output, leaves, torch.ones_like(output))
+    )
+    assert temporary < expanded / 4
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_loss_allocates_only_its_gradient(last):
+    logits, labels = logits_and_labels((2, 14, 96, 96, 96), torch.bfloat16, "cuda")
+    logits = (channels_last(logits) if last else logits).requires_grad_()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    foldnorm.tanimoto_loss(logits, labels, activation="softmax").backward()
+    assert torch.cuda.max_memory_allocated() - before < 1.03 * logits.nbytes
+
+
+def test_a_stray_label_needs_no_synchronization():
+    logits, labels = logits_and_labels((2, 3, 50), torch.float32, "cuda")
+    labels[1, 7] = 2**40
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = foldnorm.dice_loss(logits.requires_grad_(), labels, activation="softmax")
+        loss.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isnan()
 
 
 def test_slices_of_a_qkv_tensor_are_not_copied():

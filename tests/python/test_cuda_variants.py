@@ -1,4 +1,7 @@
-"""Forces every compiled kernel and every way to run it. `make sanitize` runs these tests."""
+"""Forces every compiled kernel of the norms and of streamed Tanimoto, and every way to run it.
+
+`make sanitize` runs these tests.
+"""
 
 import itertools
 
@@ -277,7 +280,7 @@ def test_tanimoto(team, dtype):
     for packs in (1, 2, 4):
         words = [f"packs={packs}", f"threads={threads}", f"pieces={pieces}"]
         with foldnorm.plans.watch(
-            " ".join([*words, join]), " ".join([*words, f"reversed={packs % 2}"])
+            " ".join([*words, join, "tiled=0"]), " ".join([*words, f"reversed={packs % 2} tiled=0"])
         ) as plans:
             check_tanimoto(x, y)
             check_tanimoto(x, shifted(y))

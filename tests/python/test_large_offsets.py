@@ -6,8 +6,10 @@ import pytest
 import torch
 from oracle import (
     assert_accurate,
+    check_loss,
     check_norm,
     check_tanimoto,
+    eager_tanimoto,
     make_parameters,
     our_norm,
     related_pair,
@@ -44,6 +46,48 @@ def test_rows_far_apart(norm, width, device):
         norm, spread, (width,), *make_parameters(norm, width, x.dtype, device), incoming=[spread]
     )
     check_tanimoto(spread, y)
+
+
+@pytest.mark.parametrize("width", [20, 4096, 4099])
+def test_columns_and_classes_far_apart(width, device):
+    x, y = related_pair((3, width), torch.float16, device)
+    spread = far_apart(x, device)
+    check_tanimoto(spread, y, 0)
+    check_tanimoto(spread, y, 1)
+    check_loss("dice", spread[None], y.argmax(0)[None], activation="softmax", reduction="sum")
+    check_loss("tanimoto", spread[:, None], y[:, None] > 0, activation="sigmoid")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("last", [False, True])
+def test_a_loss_of_a_huge_sample(last):
+    need_memory(6 * 2**32)
+    pattern = torch.randn(1, 4, 1024, dtype=torch.bfloat16, device="cuda")
+    labels = torch.randint(4, (1, 1024), dtype=torch.uint8, device="cuda")
+    repeats = 2**20 + 1
+    huge = pattern.mT.repeat(1, repeats, 1).mT if last else pattern.repeat(1, 1, repeats)
+    loss = foldnorm.dice_loss(
+        huge.requires_grad_(), labels.repeat(1, repeats), activation="softmax"
+    )
+    small = pattern.double().requires_grad_()
+    expected = foldnorm.dice_loss(small, labels, activation="softmax")
+    assert_accurate(loss, expected)
+    (gradient,) = torch.autograd.grad(loss * repeats, huge)
+    assert_accurate(gradient[..., -1024:], torch.autograd.grad(expected, small)[0])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("shape", "parts"),
+    [((2**19, 1024), 1), ((2**19 + 1, 1024), 2), ((5, 250_000_001), 3), ((1, 1_100_000_003), 4)],
+)
+def test_exact_tanimoto_where_pytorch_cuts_the_tensor(shape, parts):
+    need_memory(16 * shape[0] * shape[1])
+    x, y = torch.randn(shape, device="cuda"), torch.randn(shape, device="cuda")
+    with foldnorm.plans.watch() as plans:
+        found = foldnorm.tanimoto(x, y, exact=True)
+    assert plans[0].endswith(f"parts={parts}")
+    assert torch.equal(found, eager_tanimoto(x, y, 1))
 
 
 @pytest.mark.cuda

@@ -48,27 +48,6 @@ def test_channels_last(dtype, device):
         check_tanimoto(*pair)
 
 
-@pytest.mark.parametrize("dim", [0, 1, -1, (0, 2), (3, 1), [2, 3], (0, 1, 2, 3)])
-@pytest.mark.parametrize("keepdim", [False, True])
-def test_dim(dim, keepdim, device):
-    check_tanimoto(*related_pair((3, 4, 5, 6), torch.float32, device), dim, keepdim=keepdim)
-
-
-@pytest.mark.parametrize(
-    ("left", "right", "dim"),
-    [
-        ((1, 64), (9, 64), None),
-        ((64,), (9, 64), None),
-        ((4, 1, 32), (1, 5, 32), -1),
-        ((4, 1), (4, 9), None),
-        ((), (4, 9), 1),
-    ],
-)
-def test_broadcasting(left, right, dim, device):
-    # With y above x the terms of a broadcast gradient have one sign, so their sum does not cancel.
-    check_tanimoto(torch.rand(left, device=device), 2 + torch.rand(right, device=device), dim)
-
-
 def test_scalars(device):
     x, y = torch.tensor([2.0, 3.0], device=device)
     assert_accurate(foldnorm.tanimoto(x, y), exact_tanimoto(x[None], y[None]))

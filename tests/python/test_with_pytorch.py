@@ -1,9 +1,20 @@
 """PyTorch's own samples, higher derivatives, transforms and tracing."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.utils.checkpoint
-from oracle import assert_accurate, exact_norm, exact_tanimoto, our_norm, related_pair
+from oracle import (
+    assert_accurate,
+    exact_loss,
+    exact_norm,
+    exact_sums,
+    exact_tanimoto,
+    our_loss,
+    our_norm,
+    related_pair,
+)
 from torch.autograd import forward_ad
 from torch.nn import functional
 
@@ -19,6 +30,20 @@ def _exact_added(norm, x, y, w, b):
 def _our_added(norm, x, y, w, b):
     output, total = our_norm(norm, x, (8,), w, b, residual=y, weight_offset=1.0)
     return output * total
+
+
+def _loss_of_labels(loss, x, y, w, b):
+    logits = (x * w + y * b).reshape(1, -1, 8)
+    labels = torch.tensor([[0, 1, 1, 9, 0, 1, 9, 0]], device=x.device)
+    return loss(
+        "complement", logits, labels, activation="softmax", ignore_index=9, reduction="none"
+    )
+
+
+def _loss_of_masks(loss, x, y, w, b):
+    logits = (x + b).reshape(-1, 8)
+    masks = (logits + y.reshape(-1, 8)).sigmoid()  # they depend on the logits too
+    return loss("dice", logits, masks, activation="sigmoid", weight=w, batch=True)
 
 
 # Ours and the formula, of (x, y, weight, bias).
@@ -40,6 +65,24 @@ OPERATORS = {
         lambda x, y, w, b: foldnorm.tanimoto(x * w, y + b, -1),
         lambda x, y, w, b: exact_tanimoto(x * w, y + b, -1),
     ),
+    "exact_tanimoto": (
+        lambda x, y, w, b: foldnorm.tanimoto(x * w, y + b, -1, exact=True),
+        lambda x, y, w, b: exact_tanimoto(x * w, y + b, -1),
+    ),
+    "broadcast_tanimoto": (
+        lambda x, y, w, b: foldnorm.tanimoto(x * y + b, w, -2),
+        lambda x, y, w, b: exact_tanimoto(x * y + b, w, -2),
+    ),
+    "tanimoto_sums": (
+        lambda x, y, w, b: torch.stack(foldnorm.tanimoto_sums(x * y + b, w, -1)) / 20,
+        lambda x, y, w, b: torch.stack(exact_sums(x * y + b, w, -1)) / 20,
+    ),
+    "pairwise_tanimoto": (
+        lambda x, y, w, b: foldnorm.pairwise_tanimoto(x * w, y + b),
+        lambda x, y, w, b: exact_tanimoto((x * w).unsqueeze(-2), (y + b).unsqueeze(-3), -1),
+    ),
+    "tanimoto_loss": (partial(_loss_of_labels, our_loss), partial(_loss_of_labels, exact_loss)),
+    "dice_loss": (partial(_loss_of_masks, our_loss), partial(_loss_of_masks, exact_loss)),
 }
 
 
@@ -145,6 +188,7 @@ def test_opinfo_samples(name, dtype, device):
 
 def test_opcheck(inputs):
     x, y, w, b = _leaves(inputs)
+    labels = x.argmax(1)
     ops = torch.ops.foldnorm
     for op, arguments in [
         (
@@ -168,7 +212,12 @@ def test_opcheck(inputs):
         (ops._row_norm_forward, (x, y, w, b, 1, True, 1e-5, 1.0, torch.float32, True)),
         (ops.layer_norm_, (inputs[0].clone(), [8], inputs[2], None, 1e-5)),
         (ops.tanimoto, (x, y, [0, 2], 1e-6, True)),
-        (ops._tanimoto_forward, (x, y, 2, 1e-6, True)),
+        (ops.tanimoto, (x, y, None, 1e-6, False, True)),
+        (ops.tanimoto_sums, (x, w, [-1], False)),
+        (ops._tanimoto_forward, (x, y, [1, 2], 1e-6, True, False)),
+        (ops.pairwise_tanimoto, (x, y, 1e-6)),
+        (ops.overlap_loss, (x, y, "dice", "sigmoid", None, False, None, True, 1e-6, "none")),
+        (ops.overlap_loss, (x, labels, "tanimoto", "softmax", 0, True, None, False, 1e-6, "mean")),
     ]:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 
@@ -198,6 +247,52 @@ def test_one_compiled_graph_serves_permuted_input_of_any_size(backend, device):
             torch.autograd.grad(found, leaves, incoming),
             torch.autograd.grad(expected, leaves, incoming),
         )
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_one_compiled_graph_serves_the_tanimoto_family(backend, device):
+    def model(x, y, labels):
+        last = x.permute(0, 2, 1)
+        return (
+            foldnorm.tanimoto(x, y, exact=True),
+            foldnorm.tanimoto(last, y[:1].permute(0, 2, 1), 1, exact=True),
+            foldnorm.tanimoto(last, y[:1].permute(0, 2, 1), 2),
+            *foldnorm.tanimoto_sums(x, y, (0, 2)),
+            foldnorm.pairwise_tanimoto(x, y[0]),
+            foldnorm.dice_loss(last, labels, activation="softmax", ignore_index=1),
+            foldnorm.tanimoto_loss(x, y > 0, activation="sigmoid", reduction="none"),
+        )
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    for shape in [(3, 5, 16), (7, 4, 41)]:
+        leaves = _leaves(related_pair(shape, torch.float32, device))
+        labels = leaves[0].argmax(2)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            found = compiled(*leaves, labels)
+        expected = model(*leaves, labels)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
+        incoming = [torch.randn_like(t) for t in found]
+        torch.testing.assert_close(
+            torch.autograd.grad(found, leaves, incoming),
+            torch.autograd.grad(expected, leaves, incoming),
+        )
+
+
+def test_autocast_changes_nothing_in_the_tanimoto_family(device):
+    x, y = _leaves(related_pair((4, 6, 300), torch.float32, device))
+
+    def step():
+        results = [
+            foldnorm.pairwise_tanimoto(x, y),
+            foldnorm.tanimoto(x, y[:1], exact=True),
+            foldnorm.dice_loss(x.bfloat16(), y.argmax(1), activation="softmax"),
+        ]
+        return [*results, *torch.autograd.grad([each.sum() for each in results], (x, y))]
+
+    expected = step()
+    with torch.autocast(device, torch.bfloat16):
+        torch.testing.assert_close(step(), expected, rtol=0, atol=0)
 
 
 def test_export_and_fx_keep_the_operator(device):

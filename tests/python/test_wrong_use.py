@@ -4,7 +4,18 @@ import pytest
 import torch
 
 import foldnorm
-from foldnorm import add_layer_norm, add_rms_norm, layer_norm, layer_norm_, rms_norm, tanimoto
+from foldnorm import (
+    add_layer_norm,
+    add_rms_norm,
+    dice_loss,
+    layer_norm,
+    layer_norm_,
+    pairwise_tanimoto,
+    rms_norm,
+    tanimoto,
+    tanimoto_loss,
+    tanimoto_sums,
+)
 
 MISTAKES = [
     (
@@ -48,6 +59,25 @@ MISTAKES = [
     (lambda x: tanimoto(x, x, 2), "dim is 2, but must be from -2 to 1"),
     (lambda x: tanimoto(x, x, (1, -1)), "must not name a dimension twice"),
     (lambda x: tanimoto(x, x, ()), "dim is empty"),
+    (lambda x: tanimoto_sums(x, x[:3]), "they must broadcast together"),
+    (
+        lambda x: pairwise_tanimoto(x, x[:, :3]),
+        r"y has shape \[4, 3\], but they must be \(..., n, d\)",
+    ),
+    (lambda x: pairwise_tanimoto(x[0]), r"x has shape \[8\]"),
+    (lambda x: pairwise_tanimoto(x.view(2, 2, 8), x.view(4, 1, 8)), "broadcast before those"),
+    (lambda x: pairwise_tanimoto(x, x.to("meta")), "y is on meta and x is on"),
+    (lambda x: dice_loss(x[0], x[0]), r"input has shape \[8\], but must be \(N, C, ...\)"),
+    (lambda x: dice_loss(x, x[:, :3]), r"target has shape \[4, 3\], but must have the input's"),
+    (lambda x: dice_loss(x, x[:, 0]), "labels must be integers"),
+    (lambda x: dice_loss(x.cfloat(), x), "input must have a real dtype"),
+    (lambda x: dice_loss(x, x.to_sparse()), "target must be a dense tensor"),
+    (lambda x: dice_loss(x, x.to("meta")), "target is on meta and input is on"),
+    (lambda x: dice_loss(x, x, ignore_index=2), "the class 2, so target must be class labels"),
+    (lambda x: dice_loss(x, x, weight=[1, 2]), "one value for each of the 8 classes"),
+    (lambda x: tanimoto_loss(x, x, activation="relu"), "activation is 'relu', but must be"),
+    (lambda x: tanimoto_loss(x, x, reduction="max"), "reduction is 'max', but must be"),
+    (lambda x: tanimoto_loss(x[:, :1], x[:, :1], include_background=False), "two classes or more"),
 ]
 
 
@@ -55,7 +85,7 @@ MISTAKES = [
 def test_a_mistake_is_named_and_changes_nothing(mistake, message, device):
     x = torch.randn(4, 8, device=device)
     before = x.clone()
-    with pytest.raises((RuntimeError, TypeError, IndexError), match=message):
+    with pytest.raises((RuntimeError, TypeError, IndexError, ValueError), match=message):
         mistake(x)
     assert torch.equal(x, before)
 

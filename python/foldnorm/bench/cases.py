@@ -9,15 +9,18 @@ from torch import Tensor
 
 from foldnorm.errors import UsageError
 
-_FORM = re.compile(
-    r"(tanimoto|ln|rms|add_ln|add_rms) ([1-9]\d*(?:x[1-9]\d*)+) (float32|float16|bfloat16)"
-    r"((?: residual32| params32)*)"
-)
+_FORM = re.compile(r"(\w+) ([1-9]\d*(?:x[1-9]\d*)+) (float32|float16|bfloat16)((?: \w+)*)")
+# Each operator's options. docs/command-line.md explains them.
+_OPTIONS = {
+    "tanimoto": ("exact", "dim1", "query", "nhwc"),
+    "tanimoto_loss": ("labels8", "masks", "nhwc"),
+    **dict.fromkeys(("ln", "rms", "add_ln", "add_rms"), ("residual32", "params32")),
+}
 
 
 @dataclass(frozen=True)
 class Case:
-    """An operator over all dimensions but the first."""
+    """An operator, by default over all dimensions but the first."""
 
     operator: str
     shape: tuple[int, ...]
@@ -27,14 +30,20 @@ class Case:
     @staticmethod
     def parse(text: str) -> "Case":
         match = _FORM.fullmatch(" ".join(text.split()))
-        if not match:
+        if not match or match[1] not in _OPTIONS:
             raise UsageError(
-                f"'{text}' is no case. Write it like 'ln 4096x768 bfloat16': tanimoto, ln, rms, "
-                "add_ln or add_rms; two or more sizes; float32, float16 or bfloat16; and perhaps "
-                "residual32 or params32"
+                f"'{text}' is no case. Write it like 'ln 4096x768 bfloat16': one of "
+                f"{', '.join(_OPTIONS)}; two or more sizes; float32, float16 or bfloat16; and "
+                "perhaps options"
             )
-        shape = tuple(map(int, match[2].split("x")))
-        return Case(match[1], shape, getattr(torch, match[3]), tuple(match[4].split()))
+        options = tuple(match[4].split())
+        if not set(options) <= set(_OPTIONS[match[1]]):
+            raise UsageError(
+                f"'{text}' is no case. Its options are {', '.join(_OPTIONS[match[1]])}"
+            )
+        return Case(
+            match[1], tuple(map(int, match[2].split("x"))), getattr(torch, match[3]), options
+        )
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -48,24 +57,49 @@ class Case:
     def has_residual(self) -> bool:
         return self.operator.startswith("add_")
 
+    @property
+    def is_norm(self) -> bool:
+        return not self.operator.startswith("tanimoto")
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return (1,) if "dim1" in self.options else tuple(range(1, len(self.shape)))
+
     def _dtype_of(self, part: str) -> torch.dtype:
         return torch.float32 if f"{part}32" in self.options else self.dtype
 
+    def _laid_out(self, tensor: Tensor) -> Tensor:
+        if "nhwc" not in self.options:
+            return tensor
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+    def _target(self, device: torch.device | str) -> Tensor:
+        if "masks" in self.options:
+            return self._laid_out(torch.rand(self.shape, device=device) < 0.3)
+        dtype = torch.uint8 if "labels8" in self.options else torch.int64
+        shape = self.shape[:1] + self.shape[2:]
+        return torch.randint(self.shape[1], shape, device=device).to(dtype)
+
     def inputs(self, device: torch.device | str) -> list[Tensor]:
-        """x, then y or the residual if there is one, then the weight and bias."""
+        """x, then y, the target or the residual if there is one, then the weight and bias."""
+        forms = [(self.shape, self.dtype)]
         if self.operator == "tanimoto":
-            forms = [(self.shape, self.dtype)] * 2
-        else:
-            forms = [(self.shape, self.dtype)]
+            query = tuple(size if dim in self.dims else 1 for dim, size in enumerate(self.shape))
+            forms += [(query if "query" in self.options else self.shape, self.dtype)]
+        elif self.is_norm:
             forms += [(self.shape, self._dtype_of("residual"))] * self.has_residual
             forms += [(self.shape[1:], self._dtype_of("params"))] * (
                 1 + self.operator.endswith("ln")
             )
-        return [torch.randn(shape, dtype=dtype, device=device) for shape, dtype in forms]
+        tensors = [self._laid_out(torch.randn(s, dtype=dtype, device=device)) for s, dtype in forms]
+        return [*tensors, self._target(device)] if self.operator == "tanimoto_loss" else tensors
 
     def output_gradients(self, device: torch.device | str) -> list[Tensor]:
         if self.operator == "tanimoto":
-            return [torch.randn(self.shape[0], device=device)]
+            kept = [size for dim, size in enumerate(self.shape) if dim not in self.dims]
+            return [torch.randn(kept, device=device)]
+        if self.operator == "tanimoto_loss":  # large, so that the gradient does not underflow
+            return [torch.tensor(float(math.prod(self.shape)), device=device)]
         dtypes = [self.dtype] + [self._dtype_of("residual")] * self.has_residual
         return [torch.randn(self.shape, dtype=dtype, device=device) for dtype in dtypes]
 
@@ -82,6 +116,8 @@ class Case:
         incoming = sum(tensor.nbytes for tensor in self.output_gradients("meta"))
         if self.operator == "tanimoto":
             return 2 * sum(inputs) + incoming
+        if self.operator == "tanimoto_loss":
+            return sum(inputs) + inputs[0]
         normalized, weight = inputs[self.has_residual], inputs[1 + self.has_residual]
         # An input and a residual of one dtype share their gradient.
         shared = inputs[0] if self.has_residual and inputs[0] == inputs[1] else 0
@@ -89,13 +125,16 @@ class Case:
 
 
 # The most that forward and training may take on an H100, as multiples of the floor.
-TARGETS = {
+TARGETS: dict[Case, tuple[float | None, float | None]] = {
     Case.parse(text): target
     for text, target in {
         "tanimoto 32x64x56x56 float32": (1.12, 1.05),
         "ln 16x16384 float32": (1.4, 1.9),
         "tanimoto 2x14x96x96x96 float32": (1.06, 1.04),
         "tanimoto 65536x1024 bfloat16": (1.02, 1.02),
+        "tanimoto 32x64x56x56 float32 exact": (1.25, None),
+        "tanimoto_loss 2x14x96x96x96 bfloat16": (None, 1.5),
+        "tanimoto_loss 2x105x96x96x96 bfloat16": (None, None),
         "ln 8x4096 bfloat16": (1.3, 1.7),
         "ln 401408x96 bfloat16": (1.03, 1.1),
         "ln 32768x768 bfloat16": (1.03, 1.15),
@@ -140,9 +179,10 @@ _MODEL_WIDTHS = (
 
 
 def width_sweep(operator: str, dtype: str, elements: int) -> list[Case]:
-    """Widths from 16 to 262,144 at one total size: powers of two, their neighbours, and models'."""
-    near_powers = {2**power + step for power in range(4, 19) for step in (-1, 0, 1)}
-    widths = sorted(width for width in near_powers.union(_MODEL_WIDTHS) if 16 <= width <= 262_144)
+    """Widths at one total size: powers of two, their neighbours, and models'."""
+    least, most = (8, 10_000_000) if operator == "tanimoto" else (16, 262_144)
+    near_powers = {2**power + step for power in range(most.bit_length()) for step in (-1, 0, 1)}
+    widths = sorted(w for w in near_powers.union(_MODEL_WIDTHS, [most]) if least <= w <= most)
     return [
         Case.parse(f"{operator} {max(1, elements // width)}x{width} {dtype}") for width in widths
     ]

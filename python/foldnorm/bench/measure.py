@@ -32,8 +32,9 @@ def step(
     if mode == "forward":
         with torch.no_grad():
             return provider(*inputs)
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    outputs = provider(*leaves)
+    operands = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
+    outputs = provider(*operands)
+    leaves = [tensor for tensor in operands if tensor.requires_grad]
     return (
         *(output.detach() for output in outputs),
         *torch.autograd.grad(outputs, leaves, gradients),
@@ -57,7 +58,7 @@ def floor_microseconds(
 
 def floors(timer: timing.GraphTimer, case: Case) -> dict[str, float]:
     sets = timing.sets_to_outgrow_cache(case.input_bytes())
-    forward = floor_microseconds(timer, case.forward_bytes(), sets, case.operator == "tanimoto")
+    forward = floor_microseconds(timer, case.forward_bytes(), sets, not case.is_norm)
     return {
         "forward": forward,
         "train": forward + floor_microseconds(timer, case.backward_bytes(), sets, False),
@@ -93,9 +94,8 @@ class Measurement:
     def _expected(self, inputs: list[Tensor], gradients: list[Tensor]) -> tuple[Tensor, ...]:
         oracle = providers.make("eager", self._case, self._device)
         assert oracle is not None
-        return step(
-            oracle, self._modes[-1], [t.float() for t in inputs], [t.float() for t in gradients]
-        )
+        wide = [t.float() if t.is_floating_point() else t for t in inputs]
+        return step(oracle, self._modes[-1], wide, [t.float() for t in gradients])
 
     def _check(self, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
         for index, (ours, theirs) in enumerate(zip(found, expected, strict=False)):

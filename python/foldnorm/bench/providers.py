@@ -33,15 +33,18 @@ def make(name: str, case: Case, device: torch.device) -> Provider | None:
         eager: Any = _eager(case)
         eager.__code__ = eager.__code__.replace()
         return torch.compile(eager, dynamic=False, fullgraph=True)
-    if device.type != "cuda" or case.operator == "tanimoto" or len(case.shape) != 2:
+    if device.type != "cuda" or not case.is_norm or len(case.shape) != 2:
         return None
     return _liger(case) if name == "liger" else _flash(case)
 
 
 def _ours(case: Case) -> Provider:
     shape = case.shape[1:]
+    dims, exact = case.dims, "exact" in case.options
+    activation = "sigmoid" if "masks" in case.options else "softmax"
     providers: dict[str, Provider] = {
-        "tanimoto": lambda x, y: (foldnorm.tanimoto(x, y),),
+        "tanimoto": lambda x, y: (foldnorm.tanimoto(x, y, dims, exact=exact),),
+        "tanimoto_loss": lambda x, t: (foldnorm.tanimoto_loss(x, t, activation=activation),),
         "ln": lambda x, w, b: (foldnorm.layer_norm(x, shape, w, b, _EPS),),
         "rms": lambda x, w: (foldnorm.rms_norm(x, shape, w, _EPS),),
         "add_ln": lambda x, r, w, b: foldnorm.add_layer_norm(x, r, shape, w, b, _EPS),
@@ -52,12 +55,23 @@ def _ours(case: Case) -> Provider:
 
 def _eager(case: Case) -> Provider:
     shape = case.shape[1:]
-    dims = tuple(range(1, len(case.shape)))
+    dims = case.dims
+    has_masks = "masks" in case.options
     norm: Any = functional.layer_norm if case.operator.endswith("ln") else functional.rms_norm
 
     def tanimoto(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         dot = (x * y).sum(dims)
         return (((dot + 1e-6) / ((x * x).sum(dims) + (y * y).sum(dims) - dot + 1e-6)).float(),)
+
+    def tanimoto_loss(x: Tensor, target: Tensor) -> tuple[Tensor, ...]:
+        logits = x.unsqueeze(-1).flatten(2).float()
+        if has_masks:
+            p, t = logits.sigmoid(), target.reshape(logits.shape)
+        else:
+            classes = torch.arange(x.shape[1], device=x.device).unsqueeze(1)
+            p, t = logits.softmax(1), target.reshape(len(x), 1, -1) == classes
+        dot = (p * t).sum(2)
+        return ((1 - (dot + 1e-6) / ((p * p).sum(2) + t.sum(2) - dot + 1e-6)).mean(),)
 
     def plain(x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
         wide = torch.promote_types(x.dtype, parameters[0].dtype)
@@ -67,8 +81,8 @@ def _eager(case: Case) -> Provider:
         total = x + residual
         return plain(total, *parameters)[0].to(x.dtype), total
 
-    if case.operator == "tanimoto":
-        return tanimoto
+    if not case.is_norm:
+        return tanimoto if case.operator == "tanimoto" else tanimoto_loss
     return added if case.has_residual else plain
 
 

@@ -32,8 +32,8 @@ def _row(result: Result, mode: str, peers: Sequence[str]) -> dict[str, str]:
         row["floor"] = figure(times["floor"])
         row["x floor"] = f"{ours / times['floor']:.3f}" if ours else ""
         row["target"] = ""
-        if ours and result.case in TARGETS:
-            target = TARGETS[result.case][MODES.index(mode)]
+        target = TARGETS.get(result.case, (None, None))[MODES.index(mode)]
+        if ours and target:
             row["target"] = f"{target} {'met' if ours <= target * times['floor'] else 'missed'}"
     for peer in peers:
         row[peer] = figure(times.get(peer)) or ("failed" if peer in result.failures else "")

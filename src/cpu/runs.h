@@ -1,0 +1,71 @@
+// Moves runs of elements of any dtype and stride to and from floats, for kernels that then work in
+// L1.
+#pragma once
+
+#include "cpu/rows.h"
+
+namespace foldnorm::cpu::FOLDNORM_ISA {
+
+template <class AnyVolume>
+FOLDNORM_INLINE std::int64_t index_in(const AnyVolume& volume, std::int64_t i, std::int64_t j,
+                                      std::int64_t k) {
+  const Strides& strides = volume.strides;
+  return i * strides[0] + j * strides[1] + k * strides[2];
+}
+
+// Elements first, first + stride, and so on.
+struct Run {
+  std::int64_t first;
+  std::int64_t stride;
+  std::int64_t count;
+};
+
+inline void read_run(const void* from, DType dtype, Run run, float* to) {
+  with_dtype(dtype, [&](auto tag) FOLDNORM_LAMBDA {
+    constexpr DType D = decltype(tag)::value;
+    if (run.stride == 1) {
+      for_each_column({0, run.count}, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
+        store(to, DType::float32, i, load<V>(from, D, run.first + i));
+      });
+    } else {
+      for (std::int64_t i = 0; i < run.count; ++i)
+        to[i] = load<float>(from, D, run.first + i * run.stride);
+    }
+  });
+}
+
+inline void write_run(void* to, DType dtype, Run run, const float* from) {
+  with_dtype(dtype, [&](auto tag) FOLDNORM_LAMBDA {
+    constexpr DType D = decltype(tag)::value;
+    if (run.stride == 1) {
+      for_each_column({0, run.count}, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
+        store(to, D, run.first + i, floats_at<V>(from, i));
+      });
+    } else {
+      for (std::int64_t i = 0; i < run.count; ++i)
+        store(to, D, run.first + i * run.stride, from[i]);
+    }
+  });
+}
+
+// Sums that a whole piece is added to.
+struct WideSums {
+  double value[3];
+
+  FOLDNORM_INLINE void add(const Sums<3>& more) {
+    for (int i = 0; i < 3; ++i) value[i] += more.value[i];
+  }
+
+  [[nodiscard]] FOLDNORM_INLINE Sums<3> rounded() const {
+    return {
+        {static_cast<float>(value[0]), static_cast<float>(value[1]), static_cast<float>(value[2])}};
+  }
+};
+
+FOLDNORM_INLINE Sums<3> total_of(const Sums<3>* partials, std::int64_t count) {
+  WideSums total = {};
+  for (std::int64_t i = 0; i < count; ++i) total.add(partials[i]);
+  return total.rounded();
+}
+
+}  // namespace foldnorm::cpu::FOLDNORM_ISA

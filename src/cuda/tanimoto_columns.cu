@@ -1,0 +1,105 @@
+// Tanimoto between columns.
+#include "cuda/columns.cuh"
+#include "cuda/merge_rows.cuh"
+
+namespace foldnorm::cuda {
+namespace {
+
+using Statistic = Tanimoto::Statistic<>;
+
+// Loads of each input, as far as registers allow.
+template <int N>
+constexpr int kInFlight = N == 1 ? 8 : 4;
+
+// `partials` takes each piece's sums if columns are cut.
+template <DType X, DType Y, int N, bool kRepeats>
+__global__ void __launch_bounds__(plan::kMaxColumnThreads, 4)
+    column_forward(const __grid_constant__ ColumnTanimotoForward args,
+                   const __grid_constant__ plan::ColumnGrid grid, float4* partials) {
+  if (partials != nullptr) let_next_kernel_start();
+  const ColumnWalk<N> walk(grid, blockIdx.x, args.length);
+  Statistic sums[N] = {};
+  walk.template visit<Run<X, N, kRepeats>, Run<Y, N>, kInFlight<N>>(
+      args.x, args.y, [] {},
+      [&](const auto& x, const auto& y) {
+        unrolled<N>([&](int j) { Tanimoto::add(sums[j], x[j], y[j]); });
+      });
+  fold_down(sums);
+  if (threadIdx.y != 0 || !walk.is_real) return;
+  unrolled<N>([&](int j) {
+    if (partials == nullptr) return Tanimoto::results(args)(walk.first_result + j, sums[j]);
+    partials[(walk.first_result + j) * grid.pieces + walk.piece] = to_slot(sums[j]);
+  });
+}
+
+template <DType D, int N, bool kRepeats>
+__global__ void __launch_bounds__(plan::kMaxColumnThreads, 3)
+    column_backward(const __grid_constant__ ColumnTanimotoBackward args,
+                    const __grid_constant__ plan::ColumnGrid grid) {
+  // From the end, which L2 still holds.
+  const ColumnWalk<N> walk(grid, gridDim.x - 1 - blockIdx.x, args.length);
+  Walker grad_x = walk.along(args.grad_x);
+  Walker grad_y = walk.along(args.grad_y);
+  Tanimoto::Slopes<> slopes[N];
+  walk.template visit<Run<D, N, kRepeats>, Run<D, N>, kInFlight<N>>(
+      args.x, args.y,
+      [&] {
+        unrolled<N>([&](int j) { slopes[j] = Tanimoto::slopes(args, walk.first_result + j); });
+      },
+      [&](const auto& x, const auto& y) {
+        float grad[N];
+        unrolled<N>([&](int j) { grad[j] = slopes[j].by_x(x[j], y[j]); });
+        if (args.grad_x.data != nullptr) Run<D, N>::store(grad_x.at, grad);
+        unrolled<N>([&](int j) { grad[j] = slopes[j].by_y(x[j], y[j]); });
+        if (args.grad_y.data != nullptr) Run<D, N>::store(grad_y.at, grad);
+        grad_x.at += grad_x.step;
+        grad_y.at += grad_y.step;
+      });
+}
+
+// Calls body(y's dtype tag, columns in a run, whether one x serves them all).
+template <class Args, class Body>
+void with_runs(const Args& args, const plan::ColumnPlan& plan, Body&& body) {
+  with_dtype(args.y.dtype, [&](auto tag) {
+    constexpr std::integral_constant<int, plan::kColumnRun> kWholeRun;
+    if (plan.run == 1) return body(tag, std::integral_constant<int, 1>{}, std::false_type{});
+    if (args.x.strides[2] == 0) return body(tag, kWholeRun, std::true_type{});
+    body(tag, kWholeRun, std::false_type{});
+  });
+}
+
+}  // namespace
+
+void run(const ColumnTanimotoForward& args, const plan::ColumnPlan& plan, const Context& context,
+         std::byte* workspace) {
+  Launch shape = column_launch(plan);
+  if (plan.depth > 1) shape.shared_bytes = plan.lanes * plan.depth * plan.run * sizeof(Statistic);
+  auto* partials = plan.grid.pieces > 1 ? reinterpret_cast<float4*>(workspace) : nullptr;
+  with_runs(args, plan, [&](auto tag, auto columns, auto repeats) {
+    constexpr DType Y = decltype(tag)::value;
+    constexpr int N = decltype(columns)::value;
+    constexpr bool kRepeats = decltype(repeats)::value;
+    if constexpr (N == 1 || kRepeats) {
+      if (args.x.dtype != Y) {
+        return launch<column_forward<DType::float32, Y, N, kRepeats>>(shape, context, args,
+                                                                      plan.grid, partials);
+      }
+    }
+    launch<column_forward<Y, Y, N, kRepeats>>(shape, context, args, plan.grid, partials);
+  });
+  if (partials != nullptr) {
+    launch_merge_rows<Statistic>(partials, args.batches * args.width, plan.grid.pieces,
+                                 Tanimoto::results(args), plan.overlaps_launches, context);
+  }
+}
+
+void run(const ColumnTanimotoBackward& args, const plan::ColumnPlan& plan, const Context& context,
+         std::byte* /*workspace*/) {
+  with_runs(args, plan, [&](auto tag, auto columns, auto repeats) {
+    launch<
+        column_backward<decltype(tag)::value, decltype(columns)::value, decltype(repeats)::value>>(
+        column_launch(plan), context, args, plan.grid);
+  });
+}
+
+}  // namespace foldnorm::cuda

@@ -1,0 +1,89 @@
+// The figures beside the constants are from an H100.
+#include "plan/column_tanimoto.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace foldnorm::plan {
+namespace {
+
+// Rows for one thread. Fewer do not pay for its fold or its slopes, and more cost accuracy.
+constexpr std::int64_t kFewRows = 8;
+constexpr std::int64_t kManyRows = 256;
+
+template <class AnyVolume>
+bool has_aligned_runs(const AnyVolume& volume) {
+  const auto start = reinterpret_cast<std::intptr_t>(volume.data) / size_of(volume.dtype);
+  return volume.data == nullptr ||
+         (volume.strides[2] == 1 &&
+          (start | volume.strides[0] | volume.strides[1]) % kColumnRun == 0);
+}
+
+// `waves` is how many times the threads should fill the card.
+template <class Args>
+ColumnPlan lay_out(const Args& args, bool others_aligned, int waves, const Card& card,
+                   const Forced& forced) {
+  const bool aligned = others_aligned && args.width % kColumnRun == 0 &&
+                       (args.x.strides[2] == 0 || has_aligned_runs(args.x)) &&
+                       has_aligned_runs(args.y) && forced.general != 1;
+  ColumnPlan plan = {.run = aligned ? kColumnRun : 1, .overlaps_launches = card.overlaps_launches};
+  ColumnGrid& grid = plan.grid;
+  grid.runs_in_batch = args.width / plan.run;
+  grid.runs = args.batches * grid.runs_in_batch;
+
+  const std::int64_t length = std::max<std::int64_t>(args.length, 1);
+  const std::int64_t filling =
+      std::int64_t{card.multiprocessors} * 1024 * forced.waves.value_or(waves);
+  const std::int64_t down =
+      std::clamp(filling / grid.runs, ceil_div(length, kManyRows), ceil_div(length, kFewRows));
+  // A warp reads along one row. If those are short, it goes on into the next ones.
+  const std::int64_t least_lanes = grid.runs_in_batch < 2 * kWarp ? grid.runs_in_batch : kWarp;
+  const std::int64_t depth = std::min(down, kMaxColumnThreads / least_lanes);
+  plan.lanes = forced.lanes.value_or(
+      static_cast<int>(kMaxColumnThreads / depth / least_lanes * least_lanes));
+  plan.depth = forced.threads.value_or(
+      static_cast<int>(std::clamp<std::int64_t>(kMaxColumnThreads / plan.lanes, 1, length)));
+  require(plan.lanes * plan.depth <= kMaxColumnThreads, "too many threads for this kernel");
+
+  const std::int64_t pieces =
+      forced.pieces ? *forced.pieces
+                    : std::max(down / plan.depth, ceil_div(length, plan.depth * kManyRows));
+  grid.piece_length = round_up(ceil_div(length, pieces), plan.depth);
+  grid.pieces = static_cast<int>(ceil_div(length, grid.piece_length));
+  require(plan.blocks() <= std::numeric_limits<std::int32_t>::max(),
+          "too many blocks for one grid");
+  return plan;
+}
+
+}  // namespace
+
+ColumnPlan make_plan(const ColumnTanimotoForward& args, const Card& card, const Forced& forced) {
+  ColumnPlan plan = lay_out(args, true, 1, card, forced);
+  if (plan.grid.pieces > 1)
+    plan.partials_bytes = args.batches * args.width * plan.grid.pieces * kStatisticBytes;
+  return plan;
+}
+
+ColumnPlan make_plan(const ColumnTanimotoBackward& args, const Card& card, const Forced& forced) {
+  return lay_out(args, has_aligned_runs(args.grad_x) && has_aligned_runs(args.grad_y), 8, card,
+                 forced);
+}
+
+std::string describe(const ColumnPlan& plan) {
+  return "columns run=" + std::to_string(plan.run) + " lanes=" + std::to_string(plan.lanes) +
+         " threads=" + std::to_string(plan.depth) + " pieces=" + std::to_string(plan.grid.pieces);
+}
+
+PairwisePlan make_plan(const PairwiseTanimoto& args, const Card& /*card*/,
+                       const Forced& /*forced*/) {
+  const PairwisePlan plan = {
+      ceil_div(args.batches * args.rows * args.columns, kColumnRun * kMaxColumnThreads)};
+  require(plan.blocks <= std::numeric_limits<std::int32_t>::max(), "too many blocks for one grid");
+  return plan;
+}
+
+std::string describe(const PairwisePlan& plan) {
+  return "pairwise blocks=" + std::to_string(plan.blocks);
+}
+
+}  // namespace foldnorm::plan

@@ -1,0 +1,48 @@
+// From a Tanimoto problem down columns, or between all pairs, to its launches.
+#pragma once
+
+#include "foldnorm/tanimoto.h"
+#include "plan/forced.h"
+#include "plan/geometry.h"
+
+namespace foldnorm::plan {
+
+inline constexpr int kColumnRun = 4;  // adjacent columns that one thread takes, if aligned
+inline constexpr int kMaxColumnThreads = 256;
+
+// The runs of all batches are counted through. A block takes `lanes` of them, and one piece of
+// their length, which `depth` threads share.
+struct ColumnGrid {
+  std::int64_t runs;
+  std::int64_t runs_in_batch;
+  std::int64_t piece_length;
+  int pieces;
+};
+
+struct ColumnPlan {
+  ColumnGrid grid = {};
+  int run = 1;  // 1 or kColumnRun
+  int lanes = 1;
+  int depth = 1;
+  bool overlaps_launches = false;
+  std::size_t partials_bytes = 0;  // a statistic for each piece of a column that is cut
+
+  [[nodiscard]] std::int64_t blocks() const { return ceil_div(grid.runs, lanes) * grid.pieces; }
+  [[nodiscard]] std::size_t workspace_bytes() const { return partials_bytes; }
+};
+
+ColumnPlan make_plan(const ColumnTanimotoForward& args, const Card& card, const Forced& forced);
+ColumnPlan make_plan(const ColumnTanimotoBackward& args, const Card& card, const Forced& forced);
+std::string describe(const ColumnPlan& plan);
+
+// A thread for each pack of the products, as in a plain copy.
+struct PairwisePlan {
+  std::int64_t blocks = 0;
+
+  [[nodiscard]] static std::size_t workspace_bytes() { return 0; }
+};
+
+PairwisePlan make_plan(const PairwiseTanimoto& args, const Card& card, const Forced& forced);
+std::string describe(const PairwisePlan& plan);
+
+}  // namespace foldnorm::plan

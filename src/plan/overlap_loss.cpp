@@ -1,0 +1,166 @@
+// The figures beside the constants are from an H100.
+#include "plan/overlap_loss.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+namespace foldnorm::plan {
+namespace {
+
+constexpr int kResidentThreads = 65536 / kLossRegisters;
+// A stage of this size makes a block's barriers rare, and three fit in its share of shared memory.
+constexpr int kStageBytesForThread = 72;
+// More additions to one float32 accumulator would cost accuracy.
+constexpr int kMostAdditions = 256;
+constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
+
+struct Choice {
+  int threads;
+  int rounds;
+  int stages;
+};
+
+TiledOperand operand_of(const OverlapLoss& problem, const void* data, int size,
+                        const Strides& strides, int depth) {
+  return {data,  size,       problem.positions, strides[2],
+          depth, strides[1], problem.samples,   strides[0]};
+}
+
+void lay_out(const OverlapLoss& problem, const Volume* gradient, Choice choice, LossPlan& plan) {
+  LossTiling& tiling = plan.tiling;
+  const LossVariant variant = kLossVariants[plan.variant];
+  const LossTarget& target = problem.target;
+  plan.threads = choice.threads;
+  plan.rounds = choice.rounds;
+  tiling.stages = choice.stages;
+  tiling.tile_positions = choice.rounds * variant.positions * choice.threads / tiling.lanes;
+  const auto tile = [&](const auto& volume, int size, int depth) {
+    return lay_out_tile(operand_of(problem, volume.data, size, volume.strides, depth),
+                        static_cast<int>(tiling.tile_positions), tiling.lanes, choice.threads);
+  };
+  tiling.input = tile(problem.input, size_of(problem.input.dtype), problem.classes);
+  tiling.target = tile(target, size_of(target.type), target.is_labels ? 1 : problem.classes);
+  const int slots = variant.classes * tiling.lanes;
+  plan.shared_bytes = choice.stages * tiling.stage_bytes();
+  if (gradient != nullptr) {
+    tiling.gradient = tile(*gradient, size_of(gradient->dtype), problem.classes);
+    plan.shared_bytes += tiling.gradient.shared_bytes + slots * kStatisticBytes;
+  } else {  // the warps' sums reuse the stages
+    plan.shared_bytes =
+        std::max<int>(plan.shared_bytes, choice.threads / kWarp * slots * 3 * int{sizeof(float)});
+  }
+}
+
+int resident_blocks(const LossPlan& plan, const Card& card) {
+  return std::min(kResidentThreads / plan.threads, (card.shared_bytes + kReservedSharedBytes) /
+                                                       (plan.shared_bytes + kReservedSharedBytes));
+}
+
+Choice first_choice(const OverlapLoss& problem, const LossPlan& plan, const Card& card) {
+  const int lanes = plan.tiling.lanes;
+  const int held = kLossVariants[plan.variant].positions;
+  const LossTarget& target = problem.target;
+  const int position_bytes = problem.classes * size_of(problem.input.dtype) +
+                             (target.is_labels ? 1 : problem.classes) * size_of(target.type);
+  // Small problems get small tiles, so that they reach every multiprocessor.
+  const std::int64_t useful = std::min(
+      problem.positions, ceil_div(problem.samples * problem.positions, card.multiprocessors));
+  const int threads = static_cast<int>(std::clamp<std::int64_t>(
+      round_up(ceil_div(useful, held) * lanes, kWarp), kWarp, kMaxLossThreads));
+  const int in_round = held * threads / lanes;
+  const std::int64_t rounds = std::min<std::int64_t>(
+      useful / in_round, threads * kStageBytesForThread / (in_round * position_bytes));
+  return {threads, static_cast<int>(std::max<std::int64_t>(rounds, 1)), 3};
+}
+
+// The fewest pieces that come within a tenth of the shortest time, counted in tiles.
+int pieces_for(std::int64_t samples, std::int64_t tiles, std::int64_t least, std::int64_t slots) {
+  constexpr int kCostOfBlock = 2;  // its first load's latency, and its last fold
+  const auto time = [&](std::int64_t pieces) {
+    return ceil_div(samples * pieces, slots) * (ceil_div(tiles, pieces) + kCostOfBlock);
+  };
+  std::int64_t best = least;
+  const std::int64_t least_waves = ceil_div(samples * least, slots);
+  for (std::int64_t waves = least_waves; waves < least_waves + 8; ++waves) {
+    const std::int64_t pieces = std::clamp(waves * slots / samples, least, tiles);
+    if (waves == least_waves || 10 * time(pieces) < 9 * time(best)) best = pieces;
+  }
+  return static_cast<int>(best);
+}
+
+LossPlan plan_tiles(const OverlapLoss& problem, const Volume* gradient, const Card& card,
+                    const Forced& forced) {
+  LossPlan plan = {.overlaps_launches = card.overlaps_launches};
+  LossTiling& tiling = plan.tiling;
+  tiling.lanes = forced.lanes.value_or(
+      std::bit_ceil<unsigned>(ceil_div(problem.classes, kLossVariants.back().classes)));
+  require(tiling.lanes <= kWarp && std::has_single_bit<unsigned>(tiling.lanes),
+          "a position's lanes are a power of two within a warp");
+  const auto* variant = std::ranges::find_if(kLossVariants, [&](LossVariant each) {
+    return each.classes * tiling.lanes >= problem.classes;
+  });
+  require(variant != kLossVariants.end(), "too few lanes for the classes");
+  plan.variant = static_cast<int>(variant - kLossVariants.begin());
+
+  Choice choice = first_choice(problem, plan, card);
+  choice = {forced.threads.value_or(choice.threads), forced.rounds.value_or(choice.rounds),
+            forced.stages.value_or(choice.stages)};
+  require(choice.threads % kWarp == 0 && choice.threads <= kMaxLossThreads && choice.stages >= 2,
+          "a loss needs up to eight whole warps, and two stages or more");
+  lay_out(problem, gradient, choice, plan);
+  if (!forced.stages && resident_blocks(plan, card) < kResidentThreads / plan.threads) {
+    choice.stages = 2;
+    lay_out(problem, gradient, choice, plan);
+  }
+  while (!forced.threads && plan.shared_bytes > card.shared_bytes && choice.threads > kWarp) {
+    choice.threads = round_up(choice.threads / 2, kWarp);
+    lay_out(problem, gradient, choice, plan);
+  }
+  require(plan.shared_bytes <= card.shared_bytes, "the tiles do not fit in shared memory");
+
+  const std::int64_t tiles = ceil_div(problem.positions, tiling.tile_positions);
+  const std::int64_t least =
+      gradient != nullptr
+          ? 1
+          : ceil_div(tiles, std::max(1, kMostAdditions / (plan.rounds * variant->positions)));
+  require(tiles <= std::numeric_limits<std::int32_t>::max() / 4, "too many tiles in a sample");
+  tiling.tiles = static_cast<int>(tiles);
+  const std::int64_t slots =
+      std::int64_t{card.multiprocessors} * resident_blocks(plan, card) * forced.waves.value_or(1);
+  tiling.pieces = forced.pieces ? std::min(*forced.pieces, tiling.tiles)
+                                : pieces_for(problem.samples, tiles, least, slots);
+  require(problem.samples * tiling.pieces <= std::numeric_limits<std::int32_t>::max(),
+          "too many blocks for one grid");
+  return plan;
+}
+
+}  // namespace
+
+LossPlan make_plan(const OverlapLossForward& args, const Card& card, const Forced& forced) {
+  const OverlapLoss& problem = args.problem;
+  LossPlan plan = plan_tiles(problem, nullptr, card, forced);
+  plan.partials_bytes = problem.samples * plan.tiling.pieces * problem.classes * kStatisticBytes;
+  if (problem.reduction != Reduction::none) {
+    const std::int64_t rows = OverlapMath::groups(problem) * problem.classes;
+    require(rows <= std::numeric_limits<std::int32_t>::max() / 2, "too many losses to reduce");
+    plan.losses_bytes = rows * kStatisticBytes;
+  }
+  return plan;
+}
+
+LossPlan make_plan(const OverlapLossBackward& args, const Card& card, const Forced& forced) {
+  LossPlan plan = plan_tiles(args.problem, &args.gradient, card, forced);
+  plan.tiling.reversed = forced.reversed.value_or(1) != 0;  // starts on what L2 still holds
+  return plan;
+}
+
+std::string describe(const LossPlan& plan) {
+  const LossTiling& tiling = plan.tiling;
+  return "tiled-loss classes=" + std::to_string(kLossVariants[plan.variant].classes) +
+         " lanes=" + std::to_string(tiling.lanes) + " threads=" + std::to_string(plan.threads) +
+         " rounds=" + std::to_string(plan.rounds) + " stages=" + std::to_string(tiling.stages) +
+         " pieces=" + std::to_string(tiling.pieces) + (tiling.reversed ? " reversed=1" : "");
+}
+
+}  // namespace foldnorm::plan

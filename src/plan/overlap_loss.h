@@ -1,0 +1,60 @@
+// From a segmentation loss and a card to the launches that compute it.
+#pragma once
+
+#include <array>
+
+#include "ops/overlap_loss.h"
+#include "plan/forced.h"
+#include "plan/geometry.h"
+#include "plan/tile.h"
+
+namespace foldnorm::plan {
+
+// What one thread holds at a time. About 16 elements share the cost of a round's branches.
+struct LossVariant {
+  int classes;
+  int positions;
+};
+
+inline constexpr std::array kLossVariants = {
+    LossVariant{1, 8}, LossVariant{2, 8},  LossVariant{4, 4},  LossVariant{6, 2},
+    LossVariant{8, 2}, LossVariant{12, 1}, LossVariant{14, 1}, LossVariant{16, 1}};
+inline constexpr int kLossRegisters = 128;
+inline constexpr int kMaxLossThreads = 256;
+
+// Shared memory holds `stages` pairs of an input and a target tile, then the gradient's tile and
+// the slopes. A block takes every `pieces`-th tile of one sample.
+struct LossTiling {
+  TileLayout input;
+  TileLayout target;
+  TileLayout gradient;
+  int lanes;  // that share a position, each with every `lanes`-th class
+  unsigned tile_positions;
+  int tiles;  // in a sample
+  int pieces;
+  int stages;
+  bool reversed;
+
+  [[nodiscard]] constexpr int stage_bytes() const {
+    return input.shared_bytes + target.shared_bytes;
+  }
+};
+
+struct LossPlan {
+  LossTiling tiling = {};
+  int variant = 0;
+  int threads = 0;
+  int rounds = 0;  // of all threads through a tile
+  int shared_bytes = 0;
+  bool overlaps_launches = false;
+  std::size_t partials_bytes = 0;  // a statistic for each block and class
+  std::size_t losses_bytes = 0;    // one for each row of sums, on their way to the reduction
+
+  [[nodiscard]] std::size_t workspace_bytes() const { return partials_bytes + losses_bytes; }
+};
+
+LossPlan make_plan(const OverlapLossForward& args, const Card& card, const Forced& forced);
+LossPlan make_plan(const OverlapLossBackward& args, const Card& card, const Forced& forced);
+std::string describe(const LossPlan& plan);
+
+}  // namespace foldnorm::plan

@@ -1,0 +1,108 @@
+"""Forces the tiled, column, exact and loss kernels. `make sanitize` runs these tests."""
+
+import itertools
+
+import pytest
+import torch
+from oracle import (
+    channels_last,
+    check_loss,
+    check_pairwise,
+    check_sums,
+    check_tanimoto,
+    eager_tanimoto,
+    logits_and_labels,
+    one_hot,
+    padded,
+    related_pair,
+    shifted,
+)
+from test_cuda_variants import assert_followed
+
+import foldnorm
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.mark.parametrize(
+    ("threads", "teams", "width"),
+    [(1, 64, 9), (4, 16, 48), (32, 2, 301), (64, 2, 1000), (128, 1, 2051)],
+)
+def test_tiled_rows(threads, teams, width, dtype):
+    words = f"threads={threads} teams={teams}"
+    x, y = (t.abs() for t in related_pair((3 * teams + 1, width), dtype, "cuda"))
+    with foldnorm.plans.watch(f"{words} tiled=1", f"{words} tiled=1") as plans:
+        check_tanimoto(x, y)
+        check_sums(shifted(x, 3), padded(y, 5, 1), frozen=["y"])
+        check_tanimoto(shifted(x[:1]), y, frozen=["x"])
+    for plan in plans:
+        assert_followed(plan, "tiled", *words.split())
+
+
+@pytest.mark.parametrize(
+    ("lanes", "threads", "pieces"), [(64, 1, 1), (3, 21, 1), (32, 4, 3), (7, 9, 2)]
+)
+@pytest.mark.parametrize("run", [1, 4])
+def test_columns(lanes, threads, pieces, run, dtype):
+    words = f"lanes={lanes} threads={threads} pieces={pieces}"
+    x, y = (t.abs() for t in related_pair((2, 107, 20), dtype, "cuda"))
+    with foldnorm.plans.watch(*[f"{words} general={int(run == 1)}"] * 2) as plans:
+        check_tanimoto(x, y, 1)
+        check_sums(x[..., :1], y, 1, frozen=["x"])
+    for plan in plans:
+        assert_followed(plan, "columns", f"run={run}", *words.split())
+    with foldnorm.plans.watch(f"general={int(run == 1)}") as plans:
+        check_sums(x[0, :1], y[0], frozen=["y"])  # a float32 slope beside each row
+    assert_followed(plans[-1], "columns", f"run={run}")
+
+
+@pytest.mark.parametrize(
+    "shape", [(9, 5), (3, 100), (20, 301), (3, 1001), (17, 8163), (1, 131_075)]
+)
+@pytest.mark.parametrize("packs", [1, 2, 4])
+def test_exact(shape, packs):
+    x, y = related_pair(shape, torch.float32, "cuda")
+    with foldnorm.plans.watch(f"packs={packs} threads={64 * packs}") as plans:
+        for first in (x, shifted(x)):
+            assert torch.equal(foldnorm.tanimoto(first, y, exact=True), eager_tanimoto(x, y, 1))
+    assert_followed(plans[0], "exact", f"packs={packs}")
+
+
+def test_pairwise():
+    for left, right in [((5, 8), (8, 8)), ((2, 3, 8), (2, 7, 8)), ((3, 8), (1, 8))]:
+        check_pairwise(torch.rand(left, device="cuda"), 2 + torch.rand(right, device="cuda"))
+
+
+@pytest.mark.parametrize("held", [1, 2, 4, 6, 8, 12, 14, 16])
+@pytest.mark.parametrize("lanes", [1, 4, 32])
+def test_losses(held, lanes):
+    classes = held * lanes - (lanes > 1)
+    cases = zip(
+        itertools.product([torch.Tensor.contiguous, channels_last], ["labels", "dense"]),
+        [torch.bfloat16, torch.float32, torch.float16, torch.bfloat16],
+        ["tanimoto", "complement", "dice", "squared_dice"],
+        [(2, 1, 0), (3, 2, 1), (4, 1, 1), (2, 1, 0)],
+        strict=True,
+    )
+    for (layout, form), dtype, kind, (stages, rounds, ragged) in cases:
+        words = f"lanes={lanes} threads=64 rounds={rounds} stages={stages} pieces=2"
+        tile = (
+            64 // lanes * rounds * (8 if held <= 2 else 4 if held == 4 else 2 if held <= 8 else 1)
+        )
+        logits, labels = logits_and_labels(
+            (2, classes, (2 * stages + 1) * tile - ragged), dtype, "cuda"
+        )
+        target = labels if form == "labels" else 0.8 * one_hot(labels, classes) + 0.1
+        with foldnorm.plans.watch(words, f"{words} reversed={ragged}") as plans:
+            activation = "softmax" if classes > 1 else "sigmoid"
+            check_loss(kind, layout(logits), target, activation=activation, reduction="sum")
+        for plan in plans:
+            assert_followed(plan, "tiled-loss", f"classes={held}", *words.split())
+
+
+def test_a_stray_label_touches_no_memory():
+    logits, labels = logits_and_labels((1, 14, 333), torch.bfloat16, "cuda")
+    labels[0, :4] = torch.tensor([14, -1, 2**31, 2**62])
+    with foldnorm.plans.watch("hopper=0"):
+        loss = foldnorm.dice_loss(logits.requires_grad_(), labels, activation="softmax")
+    assert torch.autograd.grad(loss, logits)[0].isnan().all()

@@ -1,0 +1,142 @@
+// Allocates the losses' results and runs the core. On the meta device it only allocates.
+#include <torch/library.h>
+
+#include "overlap_loss_composite.h"
+
+namespace foldnorm::binding {
+namespace {
+
+TargetType target_type_of(const Tensor& target) {
+  switch (target.scalar_type()) {
+    case at::kBool:
+    case at::kByte:
+      return TargetType::uint8;
+    case at::kChar:
+      return TargetType::int8;
+    case at::kUInt16:
+      return TargetType::uint16;
+    case at::kShort:
+      return TargetType::int16;
+    case at::kUInt32:
+      return TargetType::uint32;
+    case at::kInt:
+      return TargetType::int32;
+    case at::kUInt64:  // only labels, of which the large ones are no class either way
+    case at::kLong:
+      return TargetType::int64;
+    default:
+      return static_cast<TargetType>(dtype_of(target));
+  }
+}
+
+Strides strides_of(const Tensor& volume) {
+  return {volume.stride(0), volume.stride(1), volume.stride(2)};
+}
+
+// The problem, and the tensors that it points into.
+class LossOperands {
+ public:
+  LossOperands(const Tensor& input, const Tensor& target, const MaybeTensor& weight,
+               const LossOptions& options, double eps)
+      : positions_(Matrix(input, input.dim() - 2).width),
+        samples_are_positions_(options.batch && positions_ == 1),
+        input_(as_volume(input)),
+        weight_(present(weight) ? weight->contiguous() : Tensor()) {
+    const bool is_labels = target.dim() < input.dim();
+    target_ = as_volume(is_labels ? target.unsqueeze(1) : target);
+    const bool never_ignored = target.scalar_type() == at::kUInt64 && options.ignore_index < 0;
+    problem = {.samples = input_.size(0),
+               .classes = static_cast<int>(input_.size(1)),
+               .positions = input_.size(2),
+               .input = {input_.const_data_ptr(), dtype_of(input_), strides_of(input_)},
+               .target = {.data = target_.const_data_ptr(),
+                          .type = target_type_of(target_),
+                          .strides = strides_of(target_),
+                          .is_labels = is_labels,
+                          .ignores = options.ignore_index && !never_ignored,
+                          .ignored = options.ignore_index.value_or(0)},
+               .activation = options.activation,
+               .overlap = options.overlap,
+               .batch = options.batch,
+               .include_background = options.include_background,
+               .weight = weight_.defined() ? weight_.const_data_ptr<float>() : nullptr,
+               .eps = static_cast<float>(eps),
+               .reduction = options.reduction};
+  }
+
+  // By sample, class and position: a view of either dense layout, and else perhaps a copy.
+  [[nodiscard]] Tensor as_volume(const Tensor& tensor) const {
+    Tensor volume = tensor.reshape({tensor.size(0), tensor.size(1), positions_});
+    if (samples_are_positions_) volume = volume.transpose(0, 2);
+    const bool is_adjacent = volume.size(2) == 1 || volume.stride(2) == 1 ||
+                             (volume.size(1) > 1 && volume.stride(1) == 1);
+    return is_adjacent ? volume : volume.contiguous();
+  }
+
+  OverlapLoss problem;
+
+ private:
+  std::int64_t positions_;
+  bool samples_are_positions_;  // so that a batch of single positions is not a block for each
+  Tensor input_;
+  Tensor target_;
+  Tensor weight_;
+};
+
+std::tuple<Tensor, Tensor> loss_forward(const Tensor& input, const Tensor& target,
+                                        const MaybeTensor& weight, at::IntArrayRef list,
+                                        double eps) {
+  const LossOptions options = LossOptions::from_list(list);
+  c10::SymDimVector shape;
+  if (options.reduction == Reduction::none) {
+    if (!options.batch) shape.push_back(input.sym_size(0));
+    shape.push_back(input.sym_size(1) - (options.include_background ? 0 : 1));
+  }
+  const Tensor loss = allocate(shape, input, at::kFloat);
+  const Tensor sums =
+      allocate({options.batch ? 1 : input.sym_size(0), input.sym_size(1), 3}, input, at::kFloat);
+  if (!input.is_meta()) {
+    const LossOperands operands(input, target, weight, options, eps);
+    run_beside(input, OverlapLossForward{operands.problem, floats_of(loss), floats_of(sums)},
+               Direction::forward);
+  }
+  return {loss, sums};
+}
+
+// Channels-last if the tensor's classes are adjacent, and else contiguous.
+Tensor gradient_for(const Tensor& tensor) {
+  at::DimVector order = last_dimensions(tensor, tensor.dim());
+  if (tensor.sym_stride(1) == 1) std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  return prepared_for_writing(
+      at::empty_permuted_symint(tensor.sym_sizes(), order, tensor.options()));
+}
+
+Tensor loss_backward(const Tensor& grad, const Tensor& input, const Tensor& target,
+                     const MaybeTensor& weight, const Tensor& sums, at::IntArrayRef list,
+                     double eps, bool by_target) {
+  Tensor gradient = gradient_for(by_target ? target : input);
+  if (input.is_meta()) return gradient;
+  const LossOperands operands(input, target, weight, LossOptions::from_list(list), eps);
+  const Tensor volume = operands.as_volume(gradient);
+  TORCH_INTERNAL_ASSERT(volume.is_alias_of(gradient));
+  const Tensor saved = sums.contiguous();
+  const Tensor incoming = grad.contiguous();
+  run_beside(input,
+             OverlapLossBackward{
+                 .problem = operands.problem,
+                 .sums = saved.const_data_ptr<float>(),
+                 .grad_loss = incoming.const_data_ptr<float>(),
+                 .gradient = {volume.mutable_data_ptr(), dtype_of(volume), strides_of(volume)},
+                 .by_target = by_target},
+             Direction::backward);
+  return gradient;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(foldnorm, CompositeExplicitAutograd, library) {
+  library.impl("_overlap_loss_forward", loss_forward);
+  library.impl("_overlap_loss_backward", loss_backward);
+}
+
+}  // namespace foldnorm::binding
