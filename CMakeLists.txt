@@ -59,6 +59,7 @@ if(FOLDNORM_CUDA_VERSION)
     src/cuda/row_norm_staged_backward.cu src/cuda/row_norm_staged_forward.cu
     src/cuda/row_norm_direct_backward.cu src/cuda/row_norm_direct_forward.cu
     src/cuda/row_norm_shifted_forward.cu src/cuda/row_norm_even_forward.cu
+    src/cuda/row_norm_widening_forward.cu
     src/cuda/loss_backward.cu src/cuda/loss_forward.cu src/cuda/tanimoto_columns.cu
     src/cuda/tanimoto_exact.cu src/cuda/tanimoto_pairwise.cu src/cuda/tanimoto_tiled.cu
     src/cuda/row_norm.cu src/cuda/tanimoto.cu src/cuda/floor.cu src/cuda/device.cu)

@@ -74,7 +74,7 @@ void run_with_workspace(const Tensor& beside, const Args& args, const Context& c
 
 // Runs an operator on the device of `beside`, under the eyes of the plan log.
 template <class Args>
-void run_beside(const Tensor& beside, const Args& args, Direction direction) {
+void run_beside(const Tensor& beside, const Args& args, Direction direction) try {
   Context context = context_for(beside);
   std::string forced;
   if (PlanLog::active()) {
@@ -83,6 +83,8 @@ void run_beside(const Tensor& beside, const Args& args, Direction direction) {
     PlanLog::add(describe(args, context));
   }
   run_with_workspace(beside, args, context);
+} catch (const std::invalid_argument& error) {
+  TORCH_CHECK(false, error.what());  // a RuntimeError, however the operator was entered
 }
 
 }  // namespace foldnorm::binding

@@ -45,7 +45,8 @@ template <int N>
 class ColumnWalk {
  public:
   __device__ __forceinline__ ColumnWalk(const plan::ColumnGrid& grid, unsigned block,
-                                        std::int64_t length) {
+                                        std::int64_t length)
+      : grid_(grid) {
     // Neighbouring blocks read neighbouring memory: across a row first, if one is that wide.
     const unsigned across = gridDim.x / grid.pieces;
     const bool across_first = grid.runs_in_batch > blockDim.x;
@@ -53,7 +54,6 @@ class ColumnWalk {
     const unsigned run_block = across_first ? block - piece * across : block / grid.pieces;
     const std::int64_t run = std::int64_t{run_block} * blockDim.x + threadIdx.x;
     is_real = run < grid.runs;
-    first_result = run * N;
     batch_ = run / grid.runs_in_batch;
     column_ = (run - batch_ * grid.runs_in_batch) * N;
     row_ = piece * grid.piece_length + threadIdx.y;
@@ -97,11 +97,20 @@ class ColumnWalk {
     }
   }
 
-  std::int64_t first_result;
+  // The index of column j's result, and of its partial sums among that result's.
+  [[nodiscard]] __device__ __forceinline__ std::pair<std::int64_t, int> result(int j) const {
+    if (grid_.together == 1) return {batch_ * grid_.runs_in_batch * N + column_ + j, piece};
+    const int column = static_cast<int>(column_) + j;
+    const int copy =
+        (column >= grid_.width) + (column >= 2 * grid_.width) + (column >= 3 * grid_.width);
+    return {(batch_ - copy) * grid_.width + column, piece * grid_.together + copy};
+  }
+
   unsigned piece;
   bool is_real;
 
  private:
+  const plan::ColumnGrid& grid_;
   std::int64_t batch_;
   std::int64_t column_;
   std::int64_t row_;

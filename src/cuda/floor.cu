@@ -5,17 +5,22 @@
 namespace foldnorm::cuda {
 namespace {
 
-// One pack a thread in blocks of this size beat two or four packs, and other blocks, on an H100.
+// On an H100, one pack a thread beats two or four. Blocks of 128 to 512 are within 0.4%.
 constexpr int kThreads = 256;
 
+template <bool kCopies>
 __global__ void move_packs(const uint4* source, uint4* destination, std::int64_t packs,
                            unsigned never) {
+  using Words = Pack<DType::float32>;
   const std::int64_t own = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (own >= packs) return;
-  const auto held = Pack<DType::float32>::stream(source + own);
-  if (destination != nullptr) held.store(destination + own);
-  // A use that the compiler cannot rule out, or it would drop the load of a plain read.
-  if (((held.word[0] | held.word[1] | held.word[2] | held.word[3]) & never) != 0) __trap();
+  if constexpr (kCopies) {
+    Words::stream(source + own).store(destination + own);
+  } else {
+    const Words held = Words::scan(source + own);
+    // A use that the compiler cannot rule out, or it would drop the load.
+    if (((held.word[0] | held.word[1] | held.word[2] | held.word[3]) & never) != 0) __trap();
+  }
 }
 
 }  // namespace
@@ -23,9 +28,12 @@ __global__ void move_packs(const uint4* source, uint4* destination, std::int64_t
 void move_bytes(const void* source, void* destination, std::size_t bytes, const Context& context) {
   static_cast<void>(card(context.cuda_device));
   const auto packs = static_cast<std::int64_t>(bytes / kPackBytes);
-  launch<move_packs>({.grid = dim3(ceil_div(packs, kThreads)), .block = dim3(kThreads)}, context,
-                     static_cast<const uint4*>(source), static_cast<uint4*>(destination), packs,
-                     0U);
+  const Launch shape = {.grid = dim3(ceil_div(packs, kThreads)), .block = dim3(kThreads)};
+  with_index<2>(destination != nullptr ? 1 : 0, [&](auto copies) {
+    launch<move_packs<decltype(copies)::value != 0>>(shape, context,
+                                                     static_cast<const uint4*>(source),
+                                                     static_cast<uint4*>(destination), packs, 0U);
+  });
 }
 
 }  // namespace foldnorm::cuda

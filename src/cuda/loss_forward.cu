@@ -61,7 +61,7 @@ __global__ void __maxnreg__(plan::kLossRegisters)
     loss_forward(const __grid_constant__ OverlapLoss problem,
                  const __grid_constant__ LossTiling tiling, const LabelCodes codes,
                  float4* partials) {
-  using Slots = LossSlots<kVariant>;
+  using Slots = LossSlots<kVariant, kLabels>;
   let_next_kernel_start();
   const LossStream stream(problem, tiling);
   const Slots slots(problem.classes, tiling.lanes);

@@ -13,11 +13,11 @@ namespace foldnorm::cuda {
 using plan::LossTiling;
 
 // A thread's elements in one round: V positions by K *slots*. Slot k has class lane + k * lanes.
-template <int kVariant>
+template <int kVariant, bool kForwardFromLabels = false>
 class LossSlots {
  public:
   static constexpr int K = plan::kLossVariants[kVariant].classes;
-  static constexpr int V = plan::kLossVariants[kVariant].positions;
+  static constexpr int V = plan::loss_variant(kVariant, kForwardFromLabels).positions;
   using Values = float[V][K];
 
   __device__ __forceinline__ LossSlots(int classes, int lanes)

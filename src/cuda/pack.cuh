@@ -91,6 +91,18 @@ struct Pack {
   static __device__ __forceinline__ Pack stream(const void* from) {
     static_assert(kBytes == kPackBytes);
     Pack pack;
+    asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
+                 : "l"(from)
+                 : "memory");
+    return pack;
+  }
+
+  // The same for a kernel that writes next to nothing. On an H100 it makes a read 2% quicker, and a
+  // copy 1.5% slower.
+  static __device__ __forceinline__ Pack scan(const void* from) {
+    static_assert(kBytes == kPackBytes);
+    Pack pack;
     asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
                  : "l"(from)

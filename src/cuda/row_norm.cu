@@ -104,6 +104,7 @@ void run(const RowNormForward& args, const plan::RowNormPlan& plan, const Contex
   const plan::RowPass& pass = plan.pass;
   if (pass.skeleton == plan::Skeleton::direct) return launch_direct(args, pass, context);
   if (pass.skeleton == plan::Skeleton::even) return launch_even(args, pass, context);
+  if (pass.skeleton == plan::Skeleton::widening) return launch_widening(args, pass, context);
   if (pass.skeleton == plan::Skeleton::shifted) return launch_shifted(args, pass, context);
   if (!pass.geometry.split()) return launch_staged(args, {.pass = pass}, context);
 

@@ -25,6 +25,7 @@ void launch_direct(const RowNormForward& args, const plan::RowPass& pass, const 
 void launch_direct(const RowNormBackward& args, const plan::RowPass& pass,
                    plan::ColumnBlocks column_blocks, const Context& context);
 void launch_even(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
+void launch_widening(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
 void launch_shifted(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
 void launch_staged(const RowNormForward& args, const StagedStep& step, const Context& context);
 void launch_staged(const RowNormBackward& args, const StagedStep& step, const Context& context);

@@ -26,8 +26,7 @@ struct StreamedPiece {
   // Visits this thread's share of two pieces that start at `a` and `b`: on_pack(index, a's pack,
   // b's pack) in the aligned body and on_element(index, a's, b's) around it. Without `in_step`,
   // which says that all operands reach alignment at the same element, there is no body. loaded()
-  // runs while loads are in flight, before the first use. kKeep leaves what was read in L2, at 2%
-  // of the speed.
+  // runs while loads are in flight, before the first use. kKeep leaves what was read in the caches.
   template <DType D, int K, bool kKeep, class Loaded, class OnPack, class OnElement>
   __device__ __forceinline__ void visit(const char* a, const char* b, bool in_step, Loaded loaded,
                                         OnPack on_pack, OnElement on_element) const {
@@ -41,7 +40,7 @@ struct StreamedPiece {
         head + thread * N, threads * N, head + body,
         [&](const char* from, int i) {
           return kKeep ? Pack<D>::load(from + i * kSizeOf<D>)
-                       : Pack<D>::stream(from + i * kSizeOf<D>);
+                       : Pack<D>::scan(from + i * kSizeOf<D>);
         },
         a, b, loaded, on_pack);
 

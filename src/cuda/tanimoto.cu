@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(plan::kMaxStreamedThreads)
     xs.for_each(0, [&](int j, float value) { grad[j] = gradient(value, ys[j]); });
     Pack<D>::round(grad).store(to);
   };
-  own.visit<D, K, false>(
+  own.visit<D, K, true>(
       x, y, follows_x(y) && follows_x(grad_x) && follows_x(grad_y),
       [&] { slopes = Tanimoto::slopes(args, own.row); },
       [&](int i, const Pack<D>& xs, const Pack<D>& ys) {
@@ -98,8 +98,9 @@ void run(const TanimotoForward& args, const plan::TanimotoPlan& plan, const Cont
   shape.shared_bytes = geometry.fold_bytes();
   auto* partials = geometry.split() ? reinterpret_cast<float4*>(workspace) : nullptr;
   with_variant(args.x.dtype, plan, [&](auto tag, auto packs) {
-    // A backward pass will follow, and starts with what was read last.
-    with_index<2>(args.sums != nullptr ? 1 : 0, [&](auto keep) {
+    // A backward pass starts with what was read last, and a query is read again by every row.
+    const bool is_read_again = args.sums != nullptr || args.x.stride == 0 || args.y.stride == 0;
+    with_index<2>(is_read_again ? 1 : 0, [&](auto keep) {
       launch<tanimoto_forward<decltype(tag)::value, decltype(packs)::value,
                               decltype(keep)::value != 0>>(
           shape, context, args, geometry.pieces, plan.piece_width, geometry.cluster, partials);

@@ -8,8 +8,10 @@ namespace {
 using Statistic = Tanimoto::Statistic<>;
 
 // Loads of each input, as far as registers allow.
-template <int N>
-constexpr int kInFlight = N == 1 ? 8 : 4;
+template <DType D, int N>
+constexpr int kInFlight = N == 1                ? 8
+                          : D == DType::float32 ? 3
+                                                : 4;
 
 // `partials` takes each piece's sums if columns are cut.
 template <DType X, DType Y, int N, bool kRepeats>
@@ -19,7 +21,7 @@ __global__ void __launch_bounds__(plan::kMaxColumnThreads, 4)
   if (partials != nullptr) let_next_kernel_start();
   const ColumnWalk<N> walk(grid, blockIdx.x, args.length);
   Statistic sums[N] = {};
-  walk.template visit<Run<X, N, kRepeats>, Run<Y, N>, kInFlight<N>>(
+  walk.template visit<Run<X, N, kRepeats>, Run<Y, N>, kInFlight<Y, N>>(
       args.x, args.y, [] {},
       [&](const auto& x, const auto& y) {
         unrolled<N>([&](int j) { Tanimoto::add(sums[j], x[j], y[j]); });
@@ -27,8 +29,9 @@ __global__ void __launch_bounds__(plan::kMaxColumnThreads, 4)
   fold_down(sums);
   if (threadIdx.y != 0 || !walk.is_real) return;
   unrolled<N>([&](int j) {
-    if (partials == nullptr) return Tanimoto::results(args)(walk.first_result + j, sums[j]);
-    partials[(walk.first_result + j) * grid.pieces + walk.piece] = to_slot(sums[j]);
+    const auto [index, partial] = walk.result(j);
+    if (partials == nullptr) return Tanimoto::results(args)(index, sums[j]);
+    partials[index * grid.partials() + partial] = to_slot(sums[j]);
   });
 }
 
@@ -41,10 +44,12 @@ __global__ void __launch_bounds__(plan::kMaxColumnThreads, 3)
   Walker grad_x = walk.along(args.grad_x);
   Walker grad_y = walk.along(args.grad_y);
   Tanimoto::Slopes<> slopes[N];
-  walk.template visit<Run<D, N, kRepeats>, Run<D, N>, kInFlight<N>>(
+  walk.template visit<Run<D, N, kRepeats>, Run<D, N>, kInFlight<D, N>>(
       args.x, args.y,
       [&] {
-        unrolled<N>([&](int j) { slopes[j] = Tanimoto::slopes(args, walk.first_result + j); });
+        Tanimoto::Incoming incoming[N];  // all loads first, since a division branches
+        unrolled<N>([&](int j) { incoming[j] = Tanimoto::incoming(args, walk.result(j).first); });
+        unrolled<N>([&](int j) { slopes[j] = Tanimoto::slopes(args, incoming[j]); });
       },
       [&](const auto& x, const auto& y) {
         float grad[N];
@@ -70,11 +75,12 @@ void with_runs(const Args& args, const plan::ColumnPlan& plan, Body&& body) {
 
 }  // namespace
 
-void run(const ColumnTanimotoForward& args, const plan::ColumnPlan& plan, const Context& context,
+void run(const ColumnTanimotoForward& given, const plan::ColumnPlan& plan, const Context& context,
          std::byte* workspace) {
+  const auto args = plan::with_rows_together(given, plan.grid.together);
   Launch shape = column_launch(plan);
   if (plan.depth > 1) shape.shared_bytes = plan.lanes * plan.depth * plan.run * sizeof(Statistic);
-  auto* partials = plan.grid.pieces > 1 ? reinterpret_cast<float4*>(workspace) : nullptr;
+  auto* partials = plan.grid.partials() > 1 ? reinterpret_cast<float4*>(workspace) : nullptr;
   with_runs(args, plan, [&](auto tag, auto columns, auto repeats) {
     constexpr DType Y = decltype(tag)::value;
     constexpr int N = decltype(columns)::value;
@@ -88,13 +94,14 @@ void run(const ColumnTanimotoForward& args, const plan::ColumnPlan& plan, const 
     launch<column_forward<Y, Y, N, kRepeats>>(shape, context, args, plan.grid, partials);
   });
   if (partials != nullptr) {
-    launch_merge_rows<Statistic>(partials, args.batches * args.width, plan.grid.pieces,
+    launch_merge_rows<Statistic>(partials, given.batches * given.width, plan.grid.partials(),
                                  Tanimoto::results(args), plan.overlaps_launches, context);
   }
 }
 
-void run(const ColumnTanimotoBackward& args, const plan::ColumnPlan& plan, const Context& context,
+void run(const ColumnTanimotoBackward& given, const plan::ColumnPlan& plan, const Context& context,
          std::byte* /*workspace*/) {
+  const auto args = plan::with_rows_together(given, plan.grid.together);
   with_runs(args, plan, [&](auto tag, auto columns, auto repeats) {
     launch<
         column_backward<decltype(tag)::value, decltype(columns)::value, decltype(repeats)::value>>(

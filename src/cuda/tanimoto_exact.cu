@@ -87,7 +87,7 @@ __device__ __forceinline__ Statistic sum_in_vectors(const float* x, const float*
   const unsigned step = part.lines_in_row() * part.lanes;
   if ((misalignment(x + head) | misalignment(y + head)) == 0) {
     add_vectors<K>(sums, x + head, y + head, first, step, vectors,
-                   [](const float* from) { return Floats::stream(from); });
+                   [](const float* from) { return Floats::scan(from); });
   } else {
     add_vectors<(K + 1) / 2>(sums, x + head, y + head, first, step, vectors, [](const float* from) {
       const float values[] = {from[0], from[1], from[2], from[3]};
@@ -98,16 +98,22 @@ __device__ __forceinline__ Statistic sum_in_vectors(const float* x, const float*
   return merge(merge(merge(sums[0], sums[1]), sums[2]), sums[3]);
 }
 
-// A short row gives a thread at most four elements.
-__device__ __forceinline__ Statistic sum_elements(const float* x, const float* y, unsigned width) {
-  float2 pairs[4] = {};
-  unrolled<4>([&](int k) {
-    const unsigned i = threadIdx.x + k * blockDim.x;
-    if (i < width) pairs[k] = {x[i], y[i]};
-  });
-  Statistic sums = {};
-  unrolled<4>([&](int k) { add_rounded(sums, pairs[k].x, pairs[k].y); });
-  return sums;
+// A short row gives each lane at most four elements. A thread plays four lanes, and so takes the
+// first two steps of halving itself.
+__device__ __forceinline__ Statistic sum_elements(const float* x, const float* y,
+                                                  const ExactPart& part) {
+  Statistic sums[4] = {};
+#pragma unroll 1
+  for (unsigned first = 0; first < part.width; first += part.lanes) {
+    float2 pairs[4] = {};
+    unrolled<4>([&](int k) {
+      const unsigned lane = threadIdx.x + k * blockDim.x;
+      if (lane < part.lanes && first + lane < part.width)
+        pairs[k] = {x[first + lane], y[first + lane]};
+    });
+    unrolled<4>([&](int k) { add_rounded(sums[k], pairs[k].x, pairs[k].y); });
+  }
+  return merge(merge(sums[0], sums[2]), merge(sums[1], sums[3]));
 }
 
 // A team is one of PyTorch's lines. `partials` takes their sums if a row has several.
@@ -129,7 +135,7 @@ __global__ void __launch_bounds__(plan::kMaxExactThreads, 2)
     sums = part.in_vectors
                ? sum_in_vectors<K>(start(args.x), start(args.y), part,
                                    own - row * part.lines_in_row(), offset % kExactVector)
-               : sum_elements(start(args.x), start(args.y), part.width);
+               : sum_elements(start(args.x), start(args.y), part);
   }
   sums = fold_by_halving(sums);
   if (threadIdx.x != 0 || row >= part.rows) return;
@@ -179,8 +185,10 @@ void run(const ExactTanimotoForward& exact, const plan::ExactPlan& plan, const C
     float4* partials = part.lines_in_row() > 1 ? running + 1 : nullptr;
     with_index<plan::kExactVectors.size()>(plan.variant, [&](auto index) {
       launch<sum_lines<plan::kExactVectors[decltype(index)::value]>>(
-          launch_of_teams(part.rows * part.lines_in_row(), part.lanes, plan.block_threads), context,
-          args, part, partials, finish);
+          launch_of_teams(part.rows * part.lines_in_row(),
+                          part.in_vectors ? part.lanes : ceil_div(part.lanes, 4),
+                          plan.block_threads),
+          context, args, part, partials, finish);
     });
     if (partials == nullptr) continue;
     // A warp to a block, since one multiprocessor is slow at so many scattered loads.

@@ -63,16 +63,34 @@ struct Tanimoto {
     return {args.eps, args.similarity, args.sums, args.sums_apart};
   }
 
+  // What a backward pass reads for one result.
+  struct Incoming {
+    Statistic<> sums;  // or their gradient
+    float grad;
+  };
+
+  template <class Backward>
+  static FOLDNORM_INLINE Incoming incoming(const Backward& args, std::int64_t index) {
+    const float* from = args.grad_sums != nullptr ? args.grad_sums : args.sums;
+    Incoming read = {};
+    for (int i = 0; i < 3; ++i) read.sums.value[i] = from[place_of(index, i, args.sums_apart)];
+    if (args.grad_sums == nullptr)
+      read.grad = args.grad_similarity[index * args.grad_similarity_stride];
+    return read;
+  }
+
+  template <class Backward>
+  static FOLDNORM_INLINE Slopes<> slopes(const Backward& args, const Incoming& read) {
+    const float* sums = read.sums.value;
+    if (args.grad_sums != nullptr) return {2 * sums[1], 2 * sums[2], sums[0]};
+    const float ratio = similarity(read.sums, args.eps);
+    const float scale = read.grad / denominator(read.sums, args.eps);
+    return {-2 * ratio * scale, -2 * ratio * scale, (1 + ratio) * scale};
+  }
+
   template <class Backward>
   static FOLDNORM_INLINE Slopes<> slopes(const Backward& args, std::int64_t index) {
-    const float* from = args.grad_sums != nullptr ? args.grad_sums : args.sums;
-    Statistic<> read;
-    for (int i = 0; i < 3; ++i) read.value[i] = from[place_of(index, i, args.sums_apart)];
-    if (args.grad_sums != nullptr) return {2 * read.value[1], 2 * read.value[2], read.value[0]};
-    const float grad = args.grad_similarity[index * args.grad_similarity_stride];
-    const float ratio = similarity(read, args.eps);
-    const float scale = grad / denominator(read, args.eps);
-    return {-2 * ratio * scale, -2 * ratio * scale, (1 + ratio) * scale};
+    return slopes(args, incoming(args, index));
   }
 
  private:

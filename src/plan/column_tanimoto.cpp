@@ -10,6 +10,9 @@ namespace {
 // Rows for one thread. Fewer do not pay for its fold or its slopes, and more cost accuracy.
 constexpr std::int64_t kFewRows = 8;
 constexpr std::int64_t kManyRows = 256;
+// Taking rows together needs a second kernel, and several times the partial sums.
+constexpr std::int64_t kShortestTogether = 256;
+constexpr std::int64_t kWidestTogether = 1 << 20;
 
 template <class AnyVolume>
 bool has_aligned_runs(const AnyVolume& volume) {
@@ -19,21 +22,53 @@ bool has_aligned_runs(const AnyVolume& volume) {
           (start | volume.strides[0] | volume.strides[1]) % kColumnRun == 0);
 }
 
+// Whether holds(volume) for x, y and the gradients.
+template <class Args, class Holds>
+bool all_volumes(const Args& args, Holds holds) {
+  if constexpr (requires { args.grad_x; }) {
+    if (!holds(args.grad_x) || !holds(args.grad_y)) return false;
+  }
+  return holds(args.x) && holds(args.y);
+}
+
+template <class Args>
+bool takes_runs(const Args& args) {
+  return args.width % kColumnRun == 0 && all_volumes(args, [&](const auto& each) {
+           const bool is_x = static_cast<const void*>(&each) == &args.x;
+           return (is_x && each.strides[2] == 0) || has_aligned_runs(each);
+         });
+}
+
+template <class Args>
+int rows_together(const Args& args) {
+  const int together = args.width % 2 == 0 ? 2 : kColumnRun;
+  const bool helps =
+      args.width % kColumnRun != 0 && args.width < kWidestTogether &&
+      args.length >= kShortestTogether && args.length % together == 0 &&
+      all_volumes(
+          args,
+          [&](const auto& each) {
+            return each.data == nullptr || (each.strides[1] == args.width && each.strides[2] == 1);
+          });
+  return helps && takes_runs(with_rows_together(args, together)) ? together : 1;
+}
+
 // `waves` is how many times the threads should fill the card.
 template <class Args>
-ColumnPlan lay_out(const Args& args, bool others_aligned, int waves, const Card& card,
-                   const Forced& forced) {
-  const bool aligned = others_aligned && args.width % kColumnRun == 0 &&
-                       (args.x.strides[2] == 0 || has_aligned_runs(args.x)) &&
-                       has_aligned_runs(args.y) && forced.general != 1;
-  ColumnPlan plan = {.run = aligned ? kColumnRun : 1, .overlaps_launches = card.overlaps_launches};
+ColumnPlan lay_out(const Args& given, int waves, const Card& card, const Forced& forced) {
+  const int together = forced.general == 1 ? 1 : rows_together(given);
+  const Args args = with_rows_together(given, together);
+  ColumnPlan plan = {
+      .grid = {.together = together, .width = together > 1 ? static_cast<int>(given.width) : 0},
+      .run = takes_runs(args) && forced.general != 1 ? kColumnRun : 1,
+      .overlaps_launches = card.overlaps_launches};
   ColumnGrid& grid = plan.grid;
   grid.runs_in_batch = args.width / plan.run;
   grid.runs = args.batches * grid.runs_in_batch;
 
   const std::int64_t length = std::max<std::int64_t>(args.length, 1);
-  const std::int64_t filling =
-      std::int64_t{card.multiprocessors} * 1024 * forced.waves.value_or(waves);
+  const std::int64_t filling = std::int64_t{card.multiprocessors} * 1024 *
+                               forced.waves.value_or(waves * kColumnRun / plan.run);
   const std::int64_t down =
       std::clamp(filling / grid.runs, ceil_div(length, kManyRows), ceil_div(length, kFewRows));
   // A warp reads along one row. If those are short, it goes on into the next ones.
@@ -58,20 +93,22 @@ ColumnPlan lay_out(const Args& args, bool others_aligned, int waves, const Card&
 }  // namespace
 
 ColumnPlan make_plan(const ColumnTanimotoForward& args, const Card& card, const Forced& forced) {
-  ColumnPlan plan = lay_out(args, true, 1, card, forced);
-  if (plan.grid.pieces > 1)
-    plan.partials_bytes = args.batches * args.width * plan.grid.pieces * kStatisticBytes;
+  ColumnPlan plan = lay_out(args, 1, card, forced);
+  if (plan.grid.partials() > 1)
+    plan.partials_bytes = args.batches * args.width * plan.grid.partials() * kStatisticBytes;
   return plan;
 }
 
 ColumnPlan make_plan(const ColumnTanimotoBackward& args, const Card& card, const Forced& forced) {
-  return lay_out(args, has_aligned_runs(args.grad_x) && has_aligned_runs(args.grad_y), 8, card,
-                 forced);
+  return lay_out(args, 32, card,
+                 forced);  // nothing is merged, and short walks are up to 15% quicker
 }
 
 std::string describe(const ColumnPlan& plan) {
-  return "columns run=" + std::to_string(plan.run) + " lanes=" + std::to_string(plan.lanes) +
-         " threads=" + std::to_string(plan.depth) + " pieces=" + std::to_string(plan.grid.pieces);
+  return "columns run=" + std::to_string(plan.run) +
+         " together=" + std::to_string(plan.grid.together) +
+         " lanes=" + std::to_string(plan.lanes) + " threads=" + std::to_string(plan.depth) +
+         " pieces=" + std::to_string(plan.grid.pieces);
 }
 
 PairwisePlan make_plan(const PairwiseTanimoto& args, const Card& /*card*/,

@@ -17,6 +17,12 @@ struct ColumnGrid {
   std::int64_t runs_in_batch;
   std::int64_t piece_length;
   int pieces;
+  // Rows that are not whole runs but follow each other in memory are taken 2 or 4 together, as one
+  // row that is. Each column then comes that many times, and its sums are merged like pieces.
+  int together;
+  int width;  // of one such row
+
+  [[nodiscard]] constexpr int partials() const { return pieces * together; }  // for each column
 };
 
 struct ColumnPlan {
@@ -30,6 +36,20 @@ struct ColumnPlan {
   [[nodiscard]] std::int64_t blocks() const { return ceil_div(grid.runs, lanes) * grid.pieces; }
   [[nodiscard]] std::size_t workspace_bytes() const { return partials_bytes; }
 };
+
+// The problem as a kernel sees it.
+template <class Args>
+Args with_rows_together(Args args, int together) {
+  args.length /= together;
+  args.width *= together;
+  args.x.strides[1] *= together;
+  args.y.strides[1] *= together;
+  if constexpr (requires { args.grad_x; }) {
+    args.grad_x.strides[1] *= together;
+    args.grad_y.strides[1] *= together;
+  }
+  return args;
+}
 
 ColumnPlan make_plan(const ColumnTanimotoForward& args, const Card& card, const Forced& forced);
 ColumnPlan make_plan(const ColumnTanimotoBackward& args, const Card& card, const Forced& forced);

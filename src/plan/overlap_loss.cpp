@@ -9,8 +9,8 @@ namespace foldnorm::plan {
 namespace {
 
 constexpr int kResidentThreads = 65536 / kLossRegisters;
-// A stage of this size makes a block's barriers rare, and three fit in its share of shared memory.
-constexpr int kStageBytesForThread = 72;
+// Four such blocks take turns at their barriers, which is a tenth quicker than two larger ones.
+constexpr int kThreads = 128;
 // More additions to one float32 accumulator would cost accuracy.
 constexpr int kMostAdditions = 256;
 constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
@@ -19,6 +19,7 @@ struct Choice {
   int threads;
   int rounds;
   int stages;
+  bool spreads_banks = true;  // which takes more room
 };
 
 TiledOperand operand_of(const OverlapLoss& problem, const void* data, int size,
@@ -29,7 +30,7 @@ TiledOperand operand_of(const OverlapLoss& problem, const void* data, int size,
 
 void lay_out(const OverlapLoss& problem, const Volume* gradient, Choice choice, LossPlan& plan) {
   LossTiling& tiling = plan.tiling;
-  const LossVariant variant = kLossVariants[plan.variant];
+  const LossVariant variant = plan.held;
   const LossTarget& target = problem.target;
   plan.threads = choice.threads;
   plan.rounds = choice.rounds;
@@ -37,7 +38,8 @@ void lay_out(const OverlapLoss& problem, const Volume* gradient, Choice choice, 
   tiling.tile_positions = choice.rounds * variant.positions * choice.threads / tiling.lanes;
   const auto tile = [&](const auto& volume, int size, int depth) {
     return lay_out_tile(operand_of(problem, volume.data, size, volume.strides, depth),
-                        static_cast<int>(tiling.tile_positions), tiling.lanes, choice.threads);
+                        static_cast<int>(tiling.tile_positions),
+                        choice.spreads_banks ? tiling.lanes : 1, choice.threads);
   };
   tiling.input = tile(problem.input, size_of(problem.input.dtype), problem.classes);
   tiling.target = tile(target, size_of(target.type), target.is_labels ? 1 : problem.classes);
@@ -57,21 +59,25 @@ int resident_blocks(const LossPlan& plan, const Card& card) {
                                                        (plan.shared_bytes + kReservedSharedBytes));
 }
 
-Choice first_choice(const OverlapLoss& problem, const LossPlan& plan, const Card& card) {
+// Work on a tile's addresses costs as much as a round, so two large stages beat three smaller ones.
+Choice first_choice(const OverlapLoss& problem, const Volume* gradient, const LossPlan& plan,
+                    const Card& card) {
   const int lanes = plan.tiling.lanes;
-  const int held = kLossVariants[plan.variant].positions;
   const LossTarget& target = problem.target;
-  const int position_bytes = problem.classes * size_of(problem.input.dtype) +
-                             (target.is_labels ? 1 : problem.classes) * size_of(target.type);
+  const int position_bytes = 2 * problem.classes * size_of(problem.input.dtype) +
+                             2 * (target.is_labels ? 1 : problem.classes) * size_of(target.type) +
+                             (gradient != nullptr ? problem.classes * size_of(gradient->dtype) : 0);
   // Small problems get small tiles, so that they reach every multiprocessor.
   const std::int64_t useful = std::min(
-      problem.positions, ceil_div(problem.samples * problem.positions, card.multiprocessors));
-  const int threads = static_cast<int>(std::clamp<std::int64_t>(
-      round_up(ceil_div(useful, held) * lanes, kWarp), kWarp, kMaxLossThreads));
-  const int in_round = held * threads / lanes;
-  const std::int64_t rounds = std::min<std::int64_t>(
-      useful / in_round, threads * kStageBytesForThread / (in_round * position_bytes));
-  return {threads, static_cast<int>(std::max<std::int64_t>(rounds, 1)), 3};
+      problem.positions, ceil_div(problem.samples * problem.positions, 4 * card.multiprocessors));
+  // With many lanes to a position, only a larger block has tiles whose segments fill cache lines.
+  const int threads = static_cast<int>(
+      std::clamp<std::int64_t>(round_up(ceil_div(useful, plan.held.positions) * lanes, kWarp),
+                               kWarp, lanes >= 16 ? kMaxLossThreads : kThreads));
+  const int in_round = plan.held.positions * threads / lanes;
+  const int room = card.shared_bytes / (kResidentThreads / threads);
+  const std::int64_t rounds = std::min<std::int64_t>(useful, room / position_bytes) / in_round;
+  return {threads, static_cast<int>(std::max<std::int64_t>(rounds, 1)), 2};
 }
 
 // The fewest pieces that come within a tenth of the shortest time, counted in tiles.
@@ -102,18 +108,21 @@ LossPlan plan_tiles(const OverlapLoss& problem, const Volume* gradient, const Ca
   });
   require(variant != kLossVariants.end(), "too few lanes for the classes");
   plan.variant = static_cast<int>(variant - kLossVariants.begin());
+  plan.held = loss_variant(plan.variant, gradient == nullptr && problem.target.is_labels);
 
-  Choice choice = first_choice(problem, plan, card);
+  Choice choice = first_choice(problem, gradient, plan, card);
   choice = {forced.threads.value_or(choice.threads), forced.rounds.value_or(choice.rounds),
             forced.stages.value_or(choice.stages)};
   require(choice.threads % kWarp == 0 && choice.threads <= kMaxLossThreads && choice.stages >= 2,
           "a loss needs up to eight whole warps, and two stages or more");
   lay_out(problem, gradient, choice, plan);
-  if (!forced.stages && resident_blocks(plan, card) < kResidentThreads / plan.threads) {
-    choice.stages = 2;
+  while (!forced.rounds && choice.rounds > 1 &&
+         resident_blocks(plan, card) < kResidentThreads / plan.threads) {
+    --choice.rounds;
     lay_out(problem, gradient, choice, plan);
   }
-  while (!forced.threads && plan.shared_bytes > card.shared_bytes && choice.threads > kWarp) {
+  while (!forced.threads && plan.shared_bytes > card.shared_bytes && choice.spreads_banks) {
+    choice.spreads_banks = choice.threads > kWarp;
     choice.threads = round_up(choice.threads / 2, kWarp);
     lay_out(problem, gradient, choice, plan);
   }
@@ -123,7 +132,7 @@ LossPlan plan_tiles(const OverlapLoss& problem, const Volume* gradient, const Ca
   const std::int64_t least =
       gradient != nullptr
           ? 1
-          : ceil_div(tiles, std::max(1, kMostAdditions / (plan.rounds * variant->positions)));
+          : ceil_div(tiles, std::max(1, kMostAdditions / (plan.rounds * plan.held.positions)));
   require(tiles <= std::numeric_limits<std::int32_t>::max() / 4, "too many tiles in a sample");
   tiling.tiles = static_cast<int>(tiles);
   const std::int64_t slots =
@@ -157,7 +166,7 @@ LossPlan make_plan(const OverlapLossBackward& args, const Card& card, const Forc
 
 std::string describe(const LossPlan& plan) {
   const LossTiling& tiling = plan.tiling;
-  return "tiled-loss classes=" + std::to_string(kLossVariants[plan.variant].classes) +
+  return "tiled-loss classes=" + std::to_string(plan.held.classes) +
          " lanes=" + std::to_string(tiling.lanes) + " threads=" + std::to_string(plan.threads) +
          " rounds=" + std::to_string(plan.rounds) + " stages=" + std::to_string(tiling.stages) +
          " pieces=" + std::to_string(tiling.pieces) + (tiling.reversed ? " reversed=1" : "");

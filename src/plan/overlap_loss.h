@@ -1,6 +1,7 @@
 // From a segmentation loss and a card to the launches that compute it.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "ops/overlap_loss.h"
@@ -17,10 +18,18 @@ struct LossVariant {
 };
 
 inline constexpr std::array kLossVariants = {
-    LossVariant{1, 8}, LossVariant{2, 8},  LossVariant{4, 4},  LossVariant{6, 2},
-    LossVariant{8, 2}, LossVariant{12, 1}, LossVariant{14, 1}, LossVariant{16, 1}};
+    LossVariant{1, 8},  LossVariant{2, 8}, LossVariant{3, 4},  LossVariant{4, 4},
+    LossVariant{6, 2},  LossVariant{8, 2}, LossVariant{10, 1}, LossVariant{12, 1},
+    LossVariant{14, 1}, LossVariant{16, 1}};
 inline constexpr int kLossRegisters = 128;
 inline constexpr int kMaxLossThreads = 256;
+
+// The forward pass from labels has registers for twice the positions, whose latencies then overlap.
+constexpr LossVariant loss_variant(int index, bool is_forward_from_labels) {
+  const LossVariant variant = kLossVariants[index];
+  return {variant.classes,
+          is_forward_from_labels ? std::max(variant.positions, 2) : variant.positions};
+}
 
 // Shared memory holds `stages` pairs of an input and a target tile, then the gradient's tile and
 // the slopes. A block takes every `pieces`-th tile of one sample.
@@ -43,6 +52,7 @@ struct LossTiling {
 struct LossPlan {
   LossTiling tiling = {};
   int variant = 0;
+  LossVariant held = {};
   int threads = 0;
   int rounds = 0;  // of all threads through a tile
   int shared_bytes = 0;

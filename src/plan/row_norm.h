@@ -38,6 +38,7 @@ inline constexpr std::array kEvenForward = {Variant{2, 512, 1, true, Team::lanes
                                             Variant{3, 512, 2, false},
                                             Variant{4, 512, 2, false},
                                             Variant{8, 512, 2, false}};
+inline constexpr std::array kWideningForward = {Variant{4, 512, 2, false}};
 inline constexpr int kInStepPacks = 8;  // the shifted variant that needs suits_lean_map()
 inline constexpr std::array kShiftedForward = {Variant{3, 512, 2, false}, Variant{4, 512, 2, false},
                                                Variant{kInStepPacks, 384, 2, false}};
@@ -116,7 +117,7 @@ FOLDNORM_INLINE bool writes_straight(const Rows& rows, int pack) {
 // Floats from one row block's parameter gradients to the next's: whole packs.
 constexpr std::int64_t partial_pitch(std::int64_t width) { return round_up(width, 4); }
 
-enum class Skeleton : std::uint8_t { direct, even, shifted, staged };
+enum class Skeleton : std::uint8_t { direct, even, widening, shifted, staged };
 
 struct RowPass {
   Skeleton skeleton = Skeleton::direct;

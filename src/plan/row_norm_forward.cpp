@@ -7,7 +7,7 @@ namespace foldnorm::plan {
 namespace {
 
 // Up to this width the cut depends only on the width and the dtypes, so a row has the same bits
-// in any batch and at any address.
+// in any batch and at any address. Only the widening kernel's rows must be aligned for that.
 constexpr std::int64_t kInvariantWidth = 8192;
 // Shorter ragged rows are too much edge for the shifted kernel. Staging suits float32 better.
 constexpr std::int64_t least_shifted_packs(DType dtype) {
@@ -68,7 +68,7 @@ int direct_teams(std::int64_t rows, Cut cut, bool shifted, const Card& card) {
 
 bool should_preload(const RowNormForward& args, Skeleton skeleton, Cut cut, const Card& card,
                     const Forced& forced) {
-  if (skeleton == Skeleton::shifted) return false;
+  if (skeleton == Skeleton::shifted || skeleton == Skeleton::widening) return false;
   if (forced.preloads) return *forced.preloads != 0;
   if (cut.packs <= 2) return true;
   if (cut.packs > 4 || cut.threads > 256) return false;
@@ -127,7 +127,7 @@ RowPass plan_direct(const RowNormForward& args, Skeleton skeleton,
           "the largest shifted kernel needs the usual operands");
   require(!shifted || cut.threads >= kLeastShiftedLanes, "too few lanes for the shifted kernel");
   pass.skeleton = skeleton;
-  pass.pack = pack_elements(args.input.dtype);
+  pass.pack = pack_elements(skeleton == Skeleton::widening ? DType::float32 : args.input.dtype);
   return pass;
 }
 
@@ -173,12 +173,29 @@ std::optional<RowPass> plan_shifted(const RowNormForward& args, const Card& card
   return plan_direct(args, Skeleton::shifted, kShiftedForward, packs, *cut, card, forced);
 }
 
+// For a float32 residual beside 16-bit input.
+std::optional<RowPass> plan_widening(const RowNormForward& args, const Card& card,
+                                     const Forced& forced) {
+  const bool suits = args.residual.data != nullptr && args.input.dtype != DType::float32 &&
+                     args.residual.dtype == DType::float32 && args.sum.dtype == DType::float32 &&
+                     args.width % pack_elements(args.input.dtype) == 0;
+  const std::array operands = {args.input,         args.residual,       as_const(args.output),
+                               as_const(args.sum), as_row(args.weight), as_row(args.bias)};
+  if (!suits || !std::ranges::all_of(operands, [](auto each) { return starts_aligned(each); }))
+    return std::nullopt;
+  const std::int64_t packs = args.width / pack_elements(DType::float32);
+  const auto cut =
+      args.width <= kInvariantWidth ? direct_cut(packs) : wide_cut(args.rows, packs, 4, 512, card);
+  if (!cut) return std::nullopt;
+  return plan_direct(args, Skeleton::widening, kWideningForward, packs, *cut, card, forced);
+}
+
 RowPass plan_rows(const RowNormForward& args, const Card& card, const Forced& forced) {
   const RowTraffic traffic = {
       args.rows, args.width, {args.input, args.residual}, {args.output, args.sum}};
   const bool invariant = args.width <= kInvariantWidth;
   if (!forced.needs_staging() && dtypes_suit_direct(args)) {
-    std::optional<RowPass> pass;
+    std::optional<RowPass> pass = plan_widening(args, card, forced);
     if (traffic.uniform() && starts_aligned(as_row(args.weight)) &&
         starts_aligned(as_row(args.bias)) && forced.shifted != 1) {
       pass = plan_aligned(args, traffic.row_packs(), card, forced);

@@ -208,6 +208,7 @@ RowPass staged_pass(const RowTraffic& traffic, std::span<const Variant> variants
 std::string describe(const RowNormPlan& plan) {
   const RowPass& pass = plan.pass;
   const std::string geometry = describe(pass.geometry);
+  if (pass.skeleton == Skeleton::widening) return "widening " + geometry;
   if (pass.skeleton == Skeleton::shifted) return "shifted " + geometry;
   if (pass.skeleton == Skeleton::staged) {
     const char* general = pass.pack == 1 ? "staged-ragged " : "staged-general ";

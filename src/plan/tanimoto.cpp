@@ -14,12 +14,14 @@ constexpr int kLongRowThreads = 256;
 constexpr std::int64_t kMostSweeps = 32;
 // Fewer lanes on a row would each take part of a 128-byte line.
 constexpr std::int64_t kLanesForLines = 8;
-// In longer rows the ragged ends are too small a share to matter.
-constexpr std::int64_t kMostRaggedBytes = 2048;
+// In longer rows the ragged ends are too small a share to matter. They cost a store more than a
+// load.
+constexpr std::int64_t kMostRaggedBytesForward = 1536;
+constexpr std::int64_t kMostRaggedBytesBackward = 8448;
 // Longer rows would leave room for too few blocks.
 constexpr std::int64_t kMostTiledBytes = 16384;
 constexpr std::int64_t kTiledBytesForThread = 48;
-constexpr int kTiledThreads = 256;
+constexpr int kTiledThreads = 128;
 
 struct Sharing {
   int packs;
@@ -90,7 +92,9 @@ bool prefers_tiles(std::int64_t width, std::span<const ConstRows> operands) {
     return other.data != nullptr && (gap | (other.stride - x.stride) * size) % kPackBytes != 0;
   };
   if (std::ranges::any_of(operands, out_of_step)) return true;
-  return width * size <= kMostRaggedBytes && (width * size % kPackBytes != 0 || !starts_aligned(x));
+  const bool writes = operands[2].data != nullptr || operands[3].data != nullptr;
+  return width * size <= (writes ? kMostRaggedBytesBackward : kMostRaggedBytesForward) &&
+         (width * size % kPackBytes != 0 || !starts_aligned(x));
 }
 
 // The operands are x, y and the two gradients.

@@ -47,7 +47,7 @@ TileLayout lay_out_tile(const TiledOperand& operand, int items, int lanes, int b
                            layout.segment_stride | items * layout.item_stride) %
                               kPackBytes ==
                           0;
-  layout.slack = is_aligned ? 0 : kPackBytes - 1;
+  layout.slack = is_aligned ? 0 : kPackBytes - size;
   layout.packs = ceil_div(layout.bytes + items * layout.item_bytes + layout.slack, kPackBytes);
   layout.packs_inverse = ceil_div(1U << 31, layout.packs);
   layout.segments_in_pass = block_threads / layout.packs;

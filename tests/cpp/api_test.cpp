@@ -84,6 +84,40 @@ TEST_F(WrongUse, ACudaDeviceThatIsNotThere) {
   EXPECT_THROW(run(args, {.cuda_device = 63}), std::runtime_error);
 }
 
+TEST(Cpu, RefusesWhatALossCannotServe) {
+  const std::vector<float> logits(8, 0);
+  const std::vector<std::int64_t> labels = {0, 1, 2, 0};
+  float loss = 7;
+  const auto expect_refused = [&](auto change, const std::string& cause) {
+    OverlapLossForward args = {{.samples = 1,
+                                .classes = 2,
+                                .positions = 4,
+                                .input = {logits.data(), DType::float32, {8, 4, 1}},
+                                .target = {labels.data(), TargetType::int64, {4, 0, 1}}},
+                               &loss};
+    change(args.problem);
+    try {
+      run_with_workspace<HostBuffer>(args, {});
+      ADD_FAILURE() << "nothing was thrown";
+    } catch (const std::invalid_argument& error) {
+      EXPECT_NE(std::string(error.what()).find(cause), std::string::npos) << error.what();
+    }
+    EXPECT_EQ(loss, 7);
+  };
+  expect_refused([](OverlapLoss&) {}, "the label 2 in sample 0");
+  expect_refused([](OverlapLoss& problem) { problem.classes = 513; }, "from 1 to 512");
+  expect_refused([](OverlapLoss& problem) { problem.input.strides[2] = 2; }, "must be adjacent");
+  expect_refused([](OverlapLoss& problem) { problem.input.strides[0] = -8; }, "negative stride");
+  expect_refused([](OverlapLoss& problem) { problem.target.type = TargetType::float32; },
+                 "integers");
+}
+
+TEST(Cpu, HasNoExactTanimoto) {
+  float value = 1;
+  const ConstRows row = {&value, DType::float32, 1};
+  EXPECT_THROW(run(ExactTanimotoForward{{1, 1, row, row, 0, &value}}, {}), std::invalid_argument);
+}
+
 TEST(BuildInfo, NamesAnInstructionSet) { EXPECT_FALSE(build_info().cpu_instruction_set.empty()); }
 
 }  // namespace

@@ -4,36 +4,12 @@
 #include <cmath>
 #include <random>
 
+#include "cards.h"
 #include "plan/row_norm.h"
 #include "plan/tanimoto.h"
 
 namespace foldnorm::plan {
 namespace {
-
-constexpr Card without_clusters(int multiprocessors, int shared_kib) {
-  Card card = {.multiprocessors = multiprocessors,
-               .shared_bytes = shared_kib << 10,
-               .cache_bytes = 32 << 20,
-               .runs_grid_at_once = true};
-  card.resident_clusters[1] = multiprocessors;
-  return card;
-}
-
-constexpr Card with_clusters(int groups, int in_group, int shared_kib, int max_cluster) {
-  Card card = without_clusters(groups * in_group, shared_kib);
-  card.max_cluster = max_cluster;
-  card.overlaps_launches = true;
-  for (int size = 2; size <= max_cluster; ++size)
-    card.resident_clusters[size] = groups * (in_group / size);
-  return card;
-}
-
-// Like an H100, an RTX 5090, an A100, an RTX 4090, a T4, and a small slice of an H100.
-constexpr std::array kCards = {with_clusters(8, 16, 227, 16), with_clusters(11, 16, 99, 8),
-                               without_clusters(108, 163),    without_clusters(128, 99),
-                               without_clusters(40, 64),      with_clusters(1, 16, 227, 16)};
-
-alignas(kPackBytes) std::array<std::byte, 64> memory;  // plans look only at addresses
 
 struct Problem {
   RowNormForward forward;
@@ -90,7 +66,9 @@ Problem random_problem(std::mt19937& random) {
 void expect_launchable(const RowPass& pass, std::int64_t rows, std::int64_t width, DType dtype,
                        const Card& card) {
   const Geometry& geometry = pass.geometry;
-  const int pack = pass.skeleton == Skeleton::staged ? pass.pack : pack_elements(dtype);
+  const int pack = pass.skeleton == Skeleton::staged || pass.skeleton == Skeleton::widening
+                       ? pass.pack
+                       : pack_elements(dtype);
   const std::int64_t covered =
       pass.skeleton == Skeleton::shifted ? shifted_body(width, pack) : width;
   const std::int64_t piece = std::int64_t{geometry.packs} * geometry.threads * pack;
@@ -179,8 +157,13 @@ TEST(TanimotoPlan, EveryProblemHasOneOnEveryCard) {
     const RowNormForward shape = random_problem(random).forward;
     for (const Card& card : kCards) {
       for (const TanimotoPlan& plan :
-           {make_plan(TanimotoForward{shape.rows, shape.width, shape.input}, card, {}),
-            make_plan(TanimotoBackward{shape.rows, shape.width, shape.input}, card, {})}) {
+           {make_plan(TanimotoForward{shape.rows, shape.width, shape.input, shape.input}, card, {}),
+            make_plan(TanimotoBackward{.rows = shape.rows,
+                                       .width = shape.width,
+                                       .x = shape.input,
+                                       .y = shape.input,
+                                       .grad_x = shape.output},
+                      card, {})}) {
         EXPECT_GE(std::int64_t{plan.piece_width} * plan.geometry.pieces, shape.width);
         EXPECT_LT(std::int64_t{plan.piece_width} * (plan.geometry.pieces - 1), shape.width);
         EXPECT_GE(plan.geometry.row_blocks * plan.geometry.teams, shape.rows);

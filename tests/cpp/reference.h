@@ -1,4 +1,4 @@
-// A LayerNorm and a Tanimoto problem on any device, checked against the formulas in double.
+// LayerNorm, Tanimoto and Dice problems on any device, checked against the formulas in double.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -7,6 +7,7 @@
 #include <random>
 #include <vector>
 
+#include "foldnorm/overlap_loss.h"
 #include "foldnorm/row_norm.h"
 #include "foldnorm/tanimoto.h"
 
@@ -119,6 +120,66 @@ void check_tanimoto(std::int64_t rows, std::int64_t width, const Context& contex
                                              .similarity = similarity.data()},
                              context);
   expect_accurate(similarity.read(), exact);
+
+  // The same rows as columns, with the sums of each in turn.
+  Buffer sums(std::vector<float>(3 * rows, NAN));
+  run_with_workspace<Buffer>(
+      ColumnTanimotoForward{.length = width,
+                            .width = rows,
+                            .x = {first.data(), DType::float32, {0, 1, width}},
+                            .y = {second.data(), DType::float32, {0, 1, 0}},
+                            .sums = sums.data()},
+      context);
+  const std::vector<float>& found = sums.read();
+  std::vector<float> ratios(rows);
+  for (std::int64_t row = 0; row < rows; ++row)
+    ratios[row] = found[3 * row] / (found[3 * row + 1] + found[3 * row + 2] - found[3 * row]);
+  expect_accurate(ratios, exact);
+}
+
+// One sample and soft masks, whose classes are adjacent while the logits' are not.
+template <class Buffer>
+void check_dice_loss(int classes, std::int64_t positions, const Context& context) {
+  const auto x = random_floats(classes * positions, 6);
+  auto t = random_floats(classes * positions, 7);
+  for (float& each : t) each = std::abs(each) / 6;
+  const auto p = [&](int c, std::int64_t i) {
+    return 1 / (1 + std::exp(-double{x[c * positions + i]}));
+  };
+  std::vector<double> losses(classes);
+  std::vector<double> dx(x.size());
+  for (int c = 0; c < classes; ++c) {
+    double above = 1e-6;
+    double below = 1e-6;
+    for (std::int64_t i = 0; i < positions; ++i) {
+      above += 2 * p(c, i) * t[i * classes + c];
+      below += p(c, i) + t[i * classes + c];
+    }
+    losses[c] = 1 - above / below;
+    for (std::int64_t i = 0; i < positions; ++i)
+      dx[c * positions + i] =
+          (above / below - 2 * t[i * classes + c]) / below * p(c, i) * (1 - p(c, i));
+  }
+
+  Buffer logits(x), masks(t), ones(std::vector<float>(classes, 1));
+  Buffer loss(std::vector<float>(classes, NAN)), sums(std::vector<float>(3 * classes, NAN));
+  Buffer gradient(std::vector<float>(x.size(), NAN));
+  const OverlapLoss problem = {
+      .samples = 1,
+      .classes = classes,
+      .positions = positions,
+      .input = {logits.data(), DType::float32, {0, positions, 1}},
+      .target = {masks.data(), TargetType::float32, {0, 1, classes}, false},
+      .activation = Activation::sigmoid,
+      .overlap = Overlap::dice,
+      .reduction = Reduction::none};
+  run_with_workspace<Buffer>(OverlapLossForward{problem, loss.data(), sums.data()}, context);
+  run_with_workspace<Buffer>(
+      OverlapLossBackward{
+          problem, sums.data(), ones.data(), {gradient.data(), DType::float32, {0, positions, 1}}},
+      context);
+  expect_accurate(loss.read(), losses);
+  expect_accurate(gradient.read(), dx);
 }
 
 template <class Buffer>
@@ -128,6 +189,7 @@ void check_operators(const Context& context) {
     SCOPED_TRACE(::testing::Message() << rows << " x " << width);
     check_layer_norm<Buffer>(rows, width, context);
     check_tanimoto<Buffer>(rows, width, context);
+    check_dice_loss<Buffer>(std::min(rows, kMaxLossClasses), width, context);
   }
 }
 

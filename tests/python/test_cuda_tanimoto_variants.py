@@ -68,12 +68,21 @@ def test_exact(shape, packs):
     assert_followed(plans[0], "exact", f"packs={packs}")
 
 
+@pytest.mark.parametrize(("width", "together"), [(3, 4), (14, 2), (49, 4)])
+def test_narrow_columns_take_rows_together(width, together, dtype):
+    for pieces in (1, 3):
+        with foldnorm.plans.watch(*[f"pieces={pieces}"] * 2) as plans:
+            check_tanimoto(*related_pair((3, 260, width), dtype, "cuda"), 1)
+        for plan in plans:
+            assert_followed(plan, "columns", "run=4", f"together={together}")
+
+
 def test_pairwise():
     for left, right in [((5, 8), (8, 8)), ((2, 3, 8), (2, 7, 8)), ((3, 8), (1, 8))]:
         check_pairwise(torch.rand(left, device="cuda"), 2 + torch.rand(right, device="cuda"))
 
 
-@pytest.mark.parametrize("held", [1, 2, 4, 6, 8, 12, 14, 16])
+@pytest.mark.parametrize("held", [1, 2, 3, 4, 6, 8, 10, 12, 14, 16])
 @pytest.mark.parametrize("lanes", [1, 4, 32])
 def test_losses(held, lanes):
     classes = held * lanes - (lanes > 1)
@@ -86,9 +95,7 @@ def test_losses(held, lanes):
     )
     for (layout, form), dtype, kind, (stages, rounds, ragged) in cases:
         words = f"lanes={lanes} threads=64 rounds={rounds} stages={stages} pieces=2"
-        tile = (
-            64 // lanes * rounds * (8 if held <= 2 else 4 if held == 4 else 2 if held <= 8 else 1)
-        )
+        tile = 64 // lanes * rounds * (8 if held <= 2 else 4 if held <= 4 else 2)
         logits, labels = logits_and_labels(
             (2, classes, (2 * stages + 1) * tile - ragged), dtype, "cuda"
         )

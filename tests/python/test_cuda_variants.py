@@ -106,6 +106,29 @@ def test_even_forward(norm, team, dtype):
                 assert torch.equal(our_norm(*operands)[0], output)
 
 
+@pytest.mark.parametrize("team", TEAMS)
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=["f16", "bf16"])
+def test_widening_forward(norm, team, half):
+    for packs, parameters in [(2, half), (4, torch.float32)]:
+        cut, width, pieces = forced_cut(team, packs, 4)
+        width -= width % 8
+        x, residual = torch.randn(2, few_rows(team), width, device="cuda")
+        weight, bias = make_parameters(norm, width, parameters, "cuda")
+        frozen = ("x", "residual", "weight", "bias")  # the backward pass has other kernels
+        with foldnorm.plans.watch(cut) as plans:
+            check_norm(
+                norm,
+                padded(x.to(half), 8),
+                (width,),
+                weight,
+                bias,
+                residual=residual,
+                weight_offset=packs / 4 % 1,
+                frozen=frozen,
+            )
+        assert_followed(plans[0], "widening", pieces, *cut.split())
+
+
 def test_a_cut_that_no_even_kernel_has_goes_to_the_direct_one(norm):
     with foldnorm.plans.watch("packs=2 preloads=0") as plans:
         check_rows(norm, 5, 512, torch.bfloat16, "cuda")

@@ -216,7 +216,7 @@ def test_a_label_that_is_no_class(integer, stray, classes, precision, device):
         message = (
             f"the label {stray} in sample 1" if precision == torch.float32 else "neither a class"
         )
-        with pytest.raises((ValueError, RuntimeError), match=message):
+        with pytest.raises(RuntimeError, match=message):
             foldnorm.dice_loss(logits, labels, ignore_index=-100)
     else:
         loss = foldnorm.dice_loss(logits, labels, ignore_index=-100, reduction="none")

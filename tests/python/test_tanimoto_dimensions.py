@@ -184,6 +184,15 @@ def test_pairwise(left, right, dtype, device):
     check_pairwise(x, y if right else None)
 
 
+def test_pairwise_of_long_rows(dtype, device):
+    x, y = torch.rand(2, 64, 4096, device=device).to(dtype)
+    exact = exact_tanimoto(x[:, None], y, -1)
+    error = (foldnorm.pairwise_tanimoto(x, y) - exact).norm()
+    # Tensor cores truncate as they add, so 16-bit input has a bound of its own.
+    bound = 2e-6 * exact.norm() if dtype == torch.float32 else (exact.half() - exact).norm()
+    assert error <= bound
+
+
 def test_pairwise_takes_bits_and_zeros(device):
     bits = torch.rand(20, 166, device=device) < 0.3
     bits[3] = False
