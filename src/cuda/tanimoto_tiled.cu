@@ -14,6 +14,7 @@ template <DType D>
 struct TiledPair {
   std::int64_t first_row;
   int rows;
+  int skew;
   Tile x;
   Tile y;
 
@@ -21,6 +22,7 @@ struct TiledPair {
                                        std::int64_t all_rows)
       : first_row(std::int64_t{block} * blockDim.y),
         rows(static_cast<int>(min(all_rows - first_row, std::int64_t{blockDim.y}))),
+        skew(tiles.skew),
         x(tile(tiles.x, 0)),
         y(tile(tiles.y, tiles.x.shared_bytes)) {
     x.start_loading(rows);
@@ -38,6 +40,13 @@ struct TiledPair {
   // Waits for the tiles, and calls use(column, x's, y's) for this thread's share of its row.
   template <class Use>
   __device__ __forceinline__ void for_each(int width, Use use) const {
+    if (skew == 0) return for_each(width, use, [](int i) { return i; });
+    const unsigned start = threadIdx.y * skew % width;
+    for_each(width, use, [&](int i) { return min(start + i, start + i - width); });
+  }
+
+  template <class Use, class Column>
+  __device__ __forceinline__ void for_each(int width, Use use, Column column) const {
     const char* x_row = x.at(threadIdx.y, 0);
     const char* y_row = y.at(threadIdx.y, 0);
     const int step = blockDim.x;
@@ -51,14 +60,15 @@ struct TiledPair {
       float ys[kTogether];
 #pragma unroll
       for (int k = 0; k < kTogether; ++k) {
-        xs[k] = load_element<D>(x_row, i + k * step);
-        ys[k] = load_element<D>(y_row, i + k * step);
+        xs[k] = load_element<D>(x_row, column(i + k * step));
+        ys[k] = load_element<D>(y_row, column(i + k * step));
       }
 #pragma unroll
-      for (int k = 0; k < kTogether; ++k) use(i + k * step, xs[k], ys[k]);
+      for (int k = 0; k < kTogether; ++k) use(column(i + k * step), xs[k], ys[k]);
     }
 #pragma unroll 1
-    for (; i < width; i += step) use(i, load_element<D>(x_row, i), load_element<D>(y_row, i));
+    for (; i < width; i += step)
+      use(column(i), load_element<D>(x_row, column(i)), load_element<D>(y_row, column(i)));
   }
 };
 

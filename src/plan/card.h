@@ -8,6 +8,7 @@ namespace foldnorm::plan {
 
 inline constexpr int kWarp = 32;
 inline constexpr int kPackBytes = 16;   // the widest access that a thread can make
+inline constexpr int kAllBanks = 128;   // bytes of shared memory, after which its banks repeat
 inline constexpr int kMaxCluster = 16;  // the hardware's limit; a card may allow less
 
 struct Card {

@@ -120,10 +120,13 @@ std::optional<TanimotoPlan> plan_tiles(std::int64_t rows, std::int64_t width,
     return lay_out_tile({each.data, size, rows, each.stride, static_cast<int>(width), 1}, teams,
                         threads, threads * teams);
   };
-  const TanimotoPlan plan = {
+  TanimotoPlan plan = {
       .geometry = {.threads = threads, .teams = teams, .row_blocks = ceil_div(rows, teams)},
       .tiles = {{tile(operands[0]), tile(operands[1]), tile(operands[2]), tile(operands[3])}},
       .piece_width = static_cast<int>(width)};
+  const int gap = plan.tiles->x.item_step % kAllBanks;
+  if (threads < kWarp / 2 && std::min(gap, kAllBanks - gap) < threads * size && width > kWarp / 2)
+    plan.tiles->skew = 2 * threads;
   check(plan.geometry, kMaxStreamedThreads, card);
   if (plan.tiles->shared_bytes() + plan.geometry.fold_bytes() <= card.shared_bytes) return plan;
   require(forced.tiled != 1, "the tiles do not fit in shared memory");
@@ -135,8 +138,9 @@ std::optional<TanimotoPlan> plan_tiles(std::int64_t rows, std::int64_t width,
 TanimotoPlan make_plan(const TanimotoForward& args, const Card& card, const Forced& forced) {
   if (const auto tiled = plan_tiles(args.rows, args.width, {args.x, args.y}, card, forced))
     return *tiled;
+  // Whole ones: the ragged ends are taken apart from them.
   const std::int64_t row_packs =
-      std::max<std::int64_t>(1, ceil_div(args.width, pack_elements(args.x.dtype)));
+      std::max<std::int64_t>(1, args.width / pack_elements(args.x.dtype));
   const Sharing sharing = share_forward(args.rows, row_packs, card);
   TanimotoPlan plan =
       lay_out(args.rows, args.width, args.x.dtype, forced.packs.value_or(sharing.packs),

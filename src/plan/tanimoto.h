@@ -20,6 +20,8 @@ struct RowTiles {
   TileLayout y;
   TileLayout grad_x;
   TileLayout grad_y;
+  // Each team starts this many columns after the one before, if their rows start in the same banks.
+  int skew = 0;
 
   [[nodiscard]] constexpr int shared_bytes() const {
     return x.shared_bytes + y.shared_bytes + grad_x.shared_bytes + grad_y.shared_bytes;

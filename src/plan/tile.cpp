@@ -5,8 +5,6 @@
 namespace foldnorm::plan {
 namespace {
 
-constexpr int kAllBanks = 128;  // bytes
-
 // The least pitch from `bytes` up that is `remainder` modulo `modulus`.
 int pitch_of(int bytes, std::int64_t remainder, int modulus) {
   return bytes + static_cast<int>(((remainder - bytes) % modulus + modulus) % modulus);

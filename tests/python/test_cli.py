@@ -9,7 +9,11 @@ from foldnorm.bench.cases import Case
 from foldnorm.bench.measure import Result
 from foldnorm.cli import main
 
-EXAMPLES = sorted(map(str, (Path(__file__).parents[2] / "examples").glob("*.py")))
+EXAMPLES = [
+    str(path)
+    for path in sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
+    if "class ModelNew" in path.read_text()
+]
 
 MODELS = """
 import torch, foldnorm

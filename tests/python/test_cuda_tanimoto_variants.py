@@ -26,7 +26,7 @@ pytestmark = pytest.mark.cuda
 
 @pytest.mark.parametrize(
     ("threads", "teams", "width"),
-    [(1, 64, 9), (4, 16, 48), (32, 2, 301), (64, 2, 1000), (128, 1, 2051)],
+    [(1, 64, 9), (4, 16, 48), (4, 16, 63), (32, 2, 301), (64, 2, 1000), (128, 1, 2051)],
 )
 def test_tiled_rows(threads, teams, width, dtype):
     words = f"threads={threads} teams={teams}"
