@@ -25,11 +25,13 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-
 add_library(foldnorm_plan OBJECT src/plan/cpu.cpp src/plan/forced.cpp src/plan/geometry.cpp
             src/plan/cuts.cpp src/plan/row_norm_backward.cpp src/plan/row_norm_forward.cpp
             src/plan/row_pass.cpp src/plan/tanimoto.cpp src/plan/column_tanimoto.cpp
-            src/plan/exact_tanimoto.cpp src/plan/overlap_loss.cpp src/plan/tile.cpp)
+            src/plan/exact_tanimoto.cpp src/plan/overlap_loss.cpp src/plan/tile.cpp
+            src/plan/channel_norm.cpp src/plan/image_norm.cpp src/plan/image_pass.cpp
+            src/plan/segments.cpp)
 target_include_directories(foldnorm_plan PUBLIC include)
 
 add_library(foldnorm SHARED src/api/checks.cpp src/api/entry_points.cpp src/cpu/choose.cpp
-            src/cpu/check_labels.cpp)
+            src/api/image_checks.cpp src/cpu/check_labels.cpp)
 add_library(foldnorm::foldnorm ALIAS foldnorm)
 target_include_directories(foldnorm PUBLIC include)
 target_compile_features(foldnorm PUBLIC cxx_std_20)
@@ -62,6 +64,7 @@ if(FOLDNORM_CUDA_VERSION)
     src/cuda/row_norm_widening_forward.cu
     src/cuda/loss_backward.cu src/cuda/loss_forward.cu src/cuda/tanimoto_columns.cu
     src/cuda/tanimoto_exact.cu src/cuda/tanimoto_pairwise.cu src/cuda/tanimoto_tiled.cu
+    src/cuda/image_norm_backward.cu src/cuda/image_norm_forward.cu src/cuda/channel_norm.cu
     src/cuda/row_norm.cu src/cuda/tanimoto.cu src/cuda/floor.cu src/cuda/device.cu)
 else()
   target_sources(foldnorm PRIVATE src/cuda/absent.cpp)

@@ -29,13 +29,8 @@ void ask_for_huge_pages([[maybe_unused]] const Tensor& tensor) {
 #endif
 }
 
-// A run of dimensions that one stride walks through.
-struct Level {
-  std::int64_t size = 1;
-  std::int64_t stride = 0;
-};
+}  // namespace
 
-// Merges dimensions [begin, end) into `levels`, innermost first. False if they need more.
 bool merge_dimensions(const Tensor& tensor, std::int64_t begin, std::int64_t end,
                       std::span<Level> levels) {
   auto level = levels.begin();
@@ -51,8 +46,6 @@ bool merge_dimensions(const Tensor& tensor, std::int64_t begin, std::int64_t end
   }
   return true;
 }
-
-}  // namespace
 
 DType dtype_of(const Tensor& tensor) {
   const at::ScalarType dtype = tensor.scalar_type();

@@ -32,6 +32,16 @@ struct Matrix {
   Matrix(const Tensor& tensor, std::int64_t dims);
 };
 
+// A run of dimensions that one stride walks through.
+struct Level {
+  std::int64_t size = 1;
+  std::int64_t stride = 0;
+};
+
+// Merges dimensions [begin, end) into `levels`, innermost first. False if they need more.
+bool merge_dimensions(const Tensor& tensor, std::int64_t begin, std::int64_t end,
+                      std::span<Level> levels);
+
 // The rows of a tensor where they lie, if the core can address them.
 std::optional<ConstRows> rows_in_place(const Tensor& tensor, std::int64_t dims);
 

@@ -14,12 +14,43 @@ TORCH_LIBRARY(foldnorm, library) {
       tags);
   library.def(
       "_row_norm_forward(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, int dims, "
-      "bool centered, float eps, float weight_offset, ScalarType out_dtype, bool save) -> Tensor[]",
+      "bool centered, float eps, float weight_offset, ScalarType out_dtype, bool save, "
+      "bool planar=False) -> Tensor[]",
       tags);
   library.def(
       "_row_norm_backward(Tensor grad_output, Tensor? grad_sum, Tensor input, Tensor? weight, "
       "Tensor statistics, int dims, bool centered, float weight_offset, ScalarType? for_input, "
-      "ScalarType? for_residual, ScalarType? for_weight, ScalarType? for_bias) -> Tensor[]",
+      "ScalarType? for_residual, ScalarType? for_weight, ScalarType? for_bias, "
+      "bool planar=False) -> Tensor[]",
+      tags);
+  library.def(
+      "channel_norm(Tensor input, Tensor? weight, Tensor? bias, float? eps, bool centered) -> "
+      "Tensor",
+      tags);
+
+  library.def(
+      "group_norm(Tensor input, int num_groups, Tensor? weight, Tensor? bias, float eps, str? "
+      "activation, ScalarType? out_dtype) -> Tensor",
+      tags);
+  library.def(
+      "evo_norm_s(Tensor input, int groups, Tensor? weight, Tensor? bias, Tensor? v, float eps, "
+      "str? activation, str? spread, Tensor? gated) -> Tensor",
+      tags);
+  library.def(
+      "evo_norm_b(Tensor input, str variant, Tensor? weight, Tensor? bias, Tensor? v, Tensor(a!) "
+      "running_var, bool training, float momentum, float eps) -> Tensor",
+      tags);
+  library.def(
+      "_image_norm_forward(Tensor input, Tensor? weight, Tensor? bias, Tensor? v, Tensor? "
+      "running_var, int[] options, float eps, ScalarType out_dtype) -> (Tensor, Tensor)",
+      tags);
+  library.def(
+      "_image_norm_update(Tensor input, Tensor? weight, Tensor? bias, Tensor? v, Tensor(a!) "
+      "running_var, int[] options, float eps, float momentum) -> (Tensor, Tensor)",
+      tags);
+  library.def(
+      "_image_norm_backward(Tensor grad_output, Tensor input, Tensor? weight, Tensor? bias, "
+      "Tensor? v, Tensor statistics, int[] options, bool[4] wanted) -> Tensor[]",
       tags);
 
   library.def(

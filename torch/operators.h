@@ -21,7 +21,7 @@ using LayerNormInPlaceOp = void(Tensor& input, c10::SymIntArrayRef normalized_sh
 using RowNormForwardOp = Tensors(const Tensor& input, const MaybeTensor& residual,
                                  const MaybeTensor& weight, const MaybeTensor& bias,
                                  std::int64_t dims, bool centered, double eps, double weight_offset,
-                                 at::ScalarType out_dtype, bool save);
+                                 at::ScalarType out_dtype, bool save, bool planar);
 
 // Gives, in order, the gradients whose dtype is named.
 using RowNormBackwardOp = Tensors(const Tensor& grad_output, const MaybeTensor& grad_sum,
@@ -29,7 +29,7 @@ using RowNormBackwardOp = Tensors(const Tensor& grad_output, const MaybeTensor& 
                                   const Tensor& statistics, std::int64_t dims, bool centered,
                                   double weight_offset, MaybeDType for_input,
                                   MaybeDType for_residual, MaybeDType for_weight,
-                                  MaybeDType for_bias);
+                                  MaybeDType for_bias, bool planar);
 
 using TanimotoOp = Tensor(const Tensor& x, const Tensor& y, at::OptionalIntArrayRef dim, double eps,
                           bool keepdim, bool exact);
@@ -55,6 +55,41 @@ using LossForwardOp = std::tuple<Tensor, Tensor>(const Tensor& input, const Tens
 using LossBackwardOp = Tensor(const Tensor& grad, const Tensor& input, const Tensor& target,
                               const MaybeTensor& weight, const Tensor& sums,
                               at::IntArrayRef options, double eps, bool by_target);
+
+using ChannelNormOp = Tensor(const Tensor& input, const MaybeTensor& weight,
+                             const MaybeTensor& bias, std::optional<double> eps, bool centered);
+
+using GroupNormOp = Tensor(const Tensor& input, std::int64_t groups, const MaybeTensor& weight,
+                           const MaybeTensor& bias, double eps,
+                           std::optional<std::string_view> activation, MaybeDType out_dtype);
+
+using EvoNormSOp = Tensor(const Tensor& input, std::int64_t groups, const MaybeTensor& weight,
+                          const MaybeTensor& bias, const MaybeTensor& v, double eps,
+                          std::optional<std::string_view> activation,
+                          std::optional<std::string_view> spread, const MaybeTensor& gated);
+
+using EvoNormBOp = Tensor(const Tensor& input, std::string_view variant, const MaybeTensor& weight,
+                          const MaybeTensor& bias, const MaybeTensor& v, const Tensor& running_var,
+                          bool training, double momentum, double eps);
+
+using OutputAndStatistics = std::tuple<Tensor, Tensor>;
+
+using ImageForwardOp = OutputAndStatistics(const Tensor& input, const MaybeTensor& weight,
+                                           const MaybeTensor& bias, const MaybeTensor& v,
+                                           const MaybeTensor& running_var, at::IntArrayRef options,
+                                           double eps, at::ScalarType out_dtype);
+
+// The same in training, where it moves running_var.
+using ImageUpdateOp = OutputAndStatistics(const Tensor& input, const MaybeTensor& weight,
+                                          const MaybeTensor& bias, const MaybeTensor& v,
+                                          const Tensor& running_var, at::IntArrayRef options,
+                                          double eps, double momentum);
+
+// Gives, in order, the gradients of the input, weight, bias and v that are wanted.
+using ImageBackwardOp = Tensors(const Tensor& grad_output, const Tensor& input,
+                                const MaybeTensor& weight, const MaybeTensor& bias,
+                                const MaybeTensor& v, const Tensor& statistics,
+                                at::IntArrayRef options, std::array<bool, 4> wanted);
 
 // The dimensions [rank - dims, rank).
 inline at::DimVector last_dimensions(const Tensor& tensor, std::int64_t dims) {

@@ -6,17 +6,6 @@
 namespace foldnorm::binding {
 namespace {
 
-template <class Choice>
-Choice choose(const char* argument, std::string_view given,
-              std::initializer_list<std::pair<std::string_view, Choice>> choices) {
-  for (const auto& [name, choice] : choices) {
-    if (name == given) return choice;
-  }
-  std::string names;
-  for (const auto& each : choices) names += c10::str(names.empty() ? "'" : ", '", each.first, "'");
-  TORCH_CHECK_VALUE(false, "foldnorm: ", argument, " is '", given, "', but must be one of ", names);
-}
-
 // With the input's shape, or labels without a dimension for the classes.
 Tensor checked_target(const Tensor& input, const Tensor& target,
                       std::optional<std::int64_t> ignore_index) {

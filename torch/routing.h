@@ -36,6 +36,17 @@ inline void check_same_device(const char* name, const Tensor& tensor, const char
               ", but they must be on the same device");
 }
 
+template <class Choice>
+Choice choose(const char* argument, std::string_view given,
+              std::initializer_list<std::pair<std::string_view, Choice>> choices) {
+  for (const auto& [name, choice] : choices) {
+    if (name == given) return choice;
+  }
+  std::string names;
+  for (const auto& each : choices) names += c10::str(names.empty() ? "'" : ", '", each.first, "'");
+  TORCH_CHECK_VALUE(false, "foldnorm: ", argument, " is '", given, "', but must be one of ", names);
+}
+
 inline bool has_kernels(c10::Device device) {
 #ifdef USE_CUDA
   if (device.is_cuda()) return true;

@@ -1,30 +1,13 @@
 // The row norms as users call them: checks, defaults, and the choice of kernel or composite form.
 #include <ATen/MemoryOverlap.h>
-#include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
 #include "foldnorm/row_norm.h"
+#include "norm_checks.h"
 #include "row_norm_composite.h"
 
 namespace foldnorm::binding {
 namespace {
-
-bool is_norm_dtype(at::ScalarType dtype) { return has_kernels(dtype) || dtype == at::kDouble; }
-
-void check_norm_operand(const char* name, const Tensor& tensor) {
-  check_dense(name, tensor);
-  TORCH_CHECK(is_norm_dtype(tensor.scalar_type()), "foldnorm: ", name,
-              " must be float32, float16, bfloat16 or float64, got ", tensor.scalar_type());
-}
-
-void check_companion(const char* name, const MaybeTensor& tensor, const Tensor& input,
-                     const char* shape_name, c10::SymIntArrayRef shape) {
-  if (!present(tensor)) return;
-  check_norm_operand(name, *tensor);
-  check_same_device(name, *tensor, "input", input);
-  TORCH_CHECK(tensor->sym_sizes() == shape, "foldnorm: ", name, " has shape ", tensor->sym_sizes(),
-              ", but must have ", shape_name, ", ", shape);
-}
 
 void check_row_norm(const Tensor& input, const MaybeTensor& residual, c10::SymIntArrayRef shape,
                     const MaybeTensor& weight, const MaybeTensor& bias) {
@@ -39,38 +22,46 @@ void check_row_norm(const Tensor& input, const MaybeTensor& residual, c10::SymIn
   check_companion("bias", bias, input, "normalized_shape", shape);
 }
 
-// Asks the installed PyTorch's own list, which differs between versions.
-consteval bool autocast_widens(std::string_view name) {
-#define FOLDNORM_IS_NAME(op, ...) || name == #op
-  return false AT_FORALL_FP32(FOLDNORM_IS_NAME);  // NOLINT(readability-simplify-boolean-expr)
-#undef FOLDNORM_IS_NAME
-}
-
-at::ScalarType default_out_dtype(const Tensor& input, bool centered) {
-  const bool widened = centered ? autocast_widens("layer_norm") : autocast_widens("rms_norm");
-  if (widened && input.is_cuda() && at::autocast::is_autocast_enabled(at::kCUDA))
-    return working_dtype(input);
-  return input.scalar_type();
+Tensors normalize_rows(const Tensor& input, const MaybeTensor& residual, const MaybeTensor& weight,
+                       const MaybeTensor& bias, RowNormSettings settings, std::optional<double> eps,
+                       MaybeDType out_dtype) {
+  const at::ScalarType dtype = checked_out_dtype(
+      out_dtype, input,
+      settings.centered ? autocast_widens("layer_norm") : autocast_widens("rms_norm"));
+  settings.eps = eps.value_or(working_dtype(present(residual) ? *residual : input) == at::kDouble
+                                  ? std::numeric_limits<double>::epsilon()
+                                  : std::numeric_limits<float>::epsilon());
+  if (!has_kernels(dtype) || !kernels_serve(input, residual, weight, bias)) {
+    return composite_row_norm(input, residual, weight, bias, settings, dtype);
+  }
+  static const auto forward = find_operator<RowNormForwardOp>("foldnorm::_row_norm_forward");
+  return forward.call(input, residual, weight, bias, settings.dims, settings.centered, settings.eps,
+                      settings.weight_offset, dtype, false, settings.planar);
 }
 
 Tensors row_norm(const Tensor& input, const MaybeTensor& residual, c10::SymIntArrayRef shape,
                  const MaybeTensor& weight, const MaybeTensor& bias, std::optional<double> eps,
                  bool centered, double weight_offset, MaybeDType out_dtype) {
   check_row_norm(input, residual, shape, weight, bias);
-  const at::ScalarType dtype = out_dtype.value_or(default_out_dtype(input, centered));
-  TORCH_CHECK(is_norm_dtype(dtype),
-              "foldnorm: out_dtype must be float32, float16, bfloat16 or float64, got ", dtype);
-  const double epsilon = working_dtype(present(residual) ? *residual : input) == at::kDouble
-                             ? std::numeric_limits<double>::epsilon()
-                             : std::numeric_limits<float>::epsilon();
-  const RowNormSettings settings = {std::ssize(shape), centered, eps.value_or(epsilon),
-                                    weight_offset};
-  if (!has_kernels(dtype) || !kernels_serve(input, residual, weight, bias)) {
-    return composite_row_norm(input, residual, weight, bias, settings, dtype);
-  }
-  static const auto forward = find_operator<RowNormForwardOp>("foldnorm::_row_norm_forward");
-  return forward.call(input, residual, weight, bias, settings.dims, centered, settings.eps,
-                      weight_offset, dtype, false);
+  return normalize_rows(
+      input, residual, weight, bias,
+      {.dims = std::ssize(shape), .centered = centered, .weight_offset = weight_offset}, eps,
+      out_dtype);
+}
+
+// A row norm of the view that has the channels last.
+Tensor channel_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
+                    std::optional<double> eps, bool centered) {
+  check_batch_of_images(input);
+  check_for_each_channel("weight", weight, input);
+  check_for_each_channel("bias", bias, input);
+  const bool planar = input.suggest_memory_format() == at::MemoryFormat::Contiguous &&
+                      input.sym_size(1) != 1 && input.sym_size(2) * input.sym_size(3) != 1;
+  const Tensor output =
+      normalize_rows(input.permute({0, 2, 3, 1}), std::nullopt, weight, bias,
+                     {.dims = 1, .centered = centered, .planar = planar}, eps, std::nullopt)[0]
+          .permute({0, 3, 1, 2});
+  return planar ? output.contiguous() : output;  // only the composite form's is not yet
 }
 
 void layer_norm_in_place(Tensor& input, c10::SymIntArrayRef shape, const MaybeTensor& weight,
@@ -133,9 +124,11 @@ void count_layer_norm_in_place(Tensor& input, c10::SymIntArrayRef shape, const M
 
 TORCH_LIBRARY_IMPL(foldnorm, CompositeImplicitAutograd, library) {
   library.impl("row_norm", row_norm);
+  library.impl("channel_norm", channel_norm);
 }
 TORCH_LIBRARY_IMPL(foldnorm, FuncTorchBatchedDecomposition, library) {
   library.impl("row_norm", row_norm);
+  library.impl("channel_norm", channel_norm);
 }
 TORCH_LIBRARY_IMPL(foldnorm, CompositeExplicitAutograd, library) {
   library.impl("layer_norm_", layer_norm_in_place);

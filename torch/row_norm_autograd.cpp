@@ -14,7 +14,7 @@ Tensors row_norm_below_autograd(const Tensor& input, const MaybeTensor& residual
   static const auto forward = find_operator<RowNormForwardOp>("foldnorm::_row_norm_forward");
   const at::AutoDispatchBelowADInplaceOrView below;
   return forward.call(input, residual, weight, bias, settings.dims, settings.centered, settings.eps,
-                      settings.weight_offset, out_dtype, save);
+                      settings.weight_offset, out_dtype, save, settings.planar);
 }
 
 MaybeDType dtype_if_present(const MaybeTensor& tensor) {
@@ -23,8 +23,8 @@ MaybeDType dtype_if_present(const MaybeTensor& tensor) {
 
 struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
   using OperandDTypes = std::array<MaybeDType, 4>;  // of the input, residual, weight and bias
-  using Saved = std::tuple<std::int64_t, bool, double, double, MaybeDType, MaybeDType, MaybeDType,
-                           MaybeDType>;
+  using Saved = std::tuple<std::int64_t, bool, double, double, bool, MaybeDType, MaybeDType,
+                           MaybeDType, MaybeDType>;
 
   static Tensors forward(torch::autograd::AutogradContext* context, const Tensor& input,
                          const MaybeTensor& residual, const MaybeTensor& weight,
@@ -36,9 +36,10 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
     results.pop_back();
     context->save_for_backward(
         {present(residual) ? results[1] : input, weight.value_or(Tensor()), *statistics});
-    context->saved_data["settings"] = Saved(
-        settings.dims, settings.centered, settings.eps, settings.weight_offset, input.scalar_type(),
-        dtype_if_present(residual), dtype_if_present(weight), dtype_if_present(bias));
+    context->saved_data["settings"] =
+        Saved(settings.dims, settings.centered, settings.eps, settings.weight_offset,
+              settings.planar, input.scalar_type(), dtype_if_present(residual),
+              dtype_if_present(weight), dtype_if_present(bias));
     context->set_materialize_grads(false);
     return results;
   }
@@ -46,8 +47,9 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
   static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& grads) {
     RowNormSettings settings = {};
     OperandDTypes wanted;
-    std::tie(settings.dims, settings.centered, settings.eps, settings.weight_offset, wanted[0],
-             wanted[1], wanted[2], wanted[3]) = context->saved_data["settings"].to<Saved>();
+    std::tie(settings.dims, settings.centered, settings.eps, settings.weight_offset,
+             settings.planar, wanted[0], wanted[1], wanted[2], wanted[3]) =
+        context->saved_data["settings"].to<Saved>();
     std::size_t edge = 0;  // absent operands have none
     for (MaybeDType& dtype : wanted) {
       if (dtype && !context->needs_input_grad(edge++)) dtype.reset();
@@ -86,7 +88,7 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
     const at::AutoDispatchBelowADInplaceOrView below;
     Tensors results = backward.call(grad_output, grad_sum, saved[0], maybe(saved[1]), saved[2],
                                     settings.dims, settings.centered, settings.weight_offset,
-                                    wanted[0], wanted[1], wanted[2], wanted[3]);
+                                    wanted[0], wanted[1], wanted[2], wanted[3], settings.planar);
     auto next = results.begin();
     const auto take = [&](int operand) { return wanted[operand] ? std::move(*next++) : Tensor(); };
     RowNormGradients found = {take(0), take(1), take(2), take(3)};
@@ -98,8 +100,8 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
 Tensors row_norm_with_autograd(const Tensor& input, const MaybeTensor& residual,
                                const MaybeTensor& weight, const MaybeTensor& bias,
                                std::int64_t dims, bool centered, double eps, double weight_offset,
-                               at::ScalarType out_dtype, bool save) {
-  const RowNormSettings settings = {dims, centered, eps, weight_offset};
+                               at::ScalarType out_dtype, bool save, bool planar) {
+  const RowNormSettings settings = {dims, centered, eps, weight_offset, planar};
   if (!records_gradients(input, residual, weight, bias)) {
     return row_norm_below_autograd(input, residual, weight, bias, settings, out_dtype, save);
   }

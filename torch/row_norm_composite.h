@@ -11,6 +11,7 @@ struct RowNormSettings {
   bool centered;
   double eps;
   double weight_offset;
+  bool planar;  // the input is an (N, H, W, C) view of planes, and the results are to be too
 };
 
 struct Normalized {

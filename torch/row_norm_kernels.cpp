@@ -2,6 +2,7 @@
 // tracing sees exactly the real shapes, strides and dtypes.
 #include <torch/library.h>
 
+#include "channel_norm_kernels.h"
 #include "foldnorm/row_norm.h"
 #include "operators.h"
 
@@ -18,7 +19,20 @@ Tensor allocate_statistics(const Tensor& input, std::int64_t dims, bool centered
 Tensors row_norm_forward(const Tensor& input, const MaybeTensor& residual,
                          const MaybeTensor& weight, const MaybeTensor& bias, std::int64_t dims,
                          bool centered, double eps, double weight_offset, at::ScalarType out_dtype,
-                         bool save) {
+                         bool save, bool planar) {
+  if (planar) {
+    const Tensor output = allocate_planes(input, out_dtype);
+    if (!input.is_meta() && !channel_kernels_serve(input)) {
+      Tensors results = row_norm_forward(input, residual, weight, bias, dims, centered, eps,
+                                         weight_offset, out_dtype, save, false);
+      results[0] = output.copy_(results[0]);
+      return results;
+    }
+    const Tensor statistics = save ? allocate_statistics(input, dims, centered) : Tensor();
+    if (!input.is_meta())
+      ChannelProblem(input, weight, centered).forward(bias, eps, output, floats_of(statistics));
+    return defined_among({output, statistics});
+  }
   const Tensor output = allocate(input.sym_sizes(), input, out_dtype);
   const Tensor sum =
       present(residual) ? allocate(input.sym_sizes(), input, residual->scalar_type()) : Tensor();
@@ -56,16 +70,28 @@ Tensors row_norm_backward(const Tensor& grad_output, const MaybeTensor& grad_sum
                           const Tensor& input, const MaybeTensor& weight, const Tensor& statistics,
                           std::int64_t dims, bool centered, double weight_offset,
                           MaybeDType for_input, MaybeDType for_residual, MaybeDType for_weight,
-                          MaybeDType for_bias) {
+                          MaybeDType for_bias, bool planar) {
   const auto gradient = [&](c10::SymIntArrayRef sizes, MaybeDType dtype) {
     return dtype ? allocate(sizes, input, *dtype) : Tensor();
   };
   const auto shape = input.sym_sizes().slice(input.dim() - dims);
-  const Tensor grad_input = gradient(input.sym_sizes(), for_input);
+  if (planar && !input.is_meta() && !channel_kernels_serve(input)) {
+    Tensors results =
+        row_norm_backward(grad_output, grad_sum, input, weight, statistics, dims, centered,
+                          weight_offset, for_input, for_residual, for_weight, for_bias, false);
+    if (for_input) results[0] = allocate_planes(input, *for_input).copy_(results[0]);
+    return results;
+  }
+  const Tensor grad_input = planar && for_input ? allocate_planes(input, *for_input)
+                                                : gradient(input.sym_sizes(), for_input);
   const Tensor grad_residual = gradient(input.sym_sizes(), for_residual);
   const Tensor grad_weight = gradient(shape, for_weight);
   const Tensor grad_bias = gradient(shape, for_bias);
-  if (!input.is_meta()) {
+  if (planar && !input.is_meta()) {
+    const Tensor saved = statistics.contiguous();
+    ChannelProblem(input, weight, centered)
+        .backward(grad_output, saved.const_data_ptr<float>(), grad_input, grad_weight, grad_bias);
+  } else if (!input.is_meta()) {
     const Matrix matrix(input, dims);
     const InputRows x(input, dims);
     const InputRows of_output(grad_output, dims);

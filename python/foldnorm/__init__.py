@@ -1,4 +1,4 @@
-"""Fused Tanimoto similarity and losses, LayerNorm and RMSNorm for PyTorch."""
+"""Fused Tanimoto similarity and losses, LayerNorm, RMSNorm, GroupNorm and EvoNorm for PyTorch."""
 
 from foldnorm import _binding, nn, plans
 from foldnorm.functional import (
@@ -11,6 +11,7 @@ from foldnorm.functional import (
     tanimoto,
     tanimoto_sums,
 )
+from foldnorm.image_norms import group_norm, layer_norm_2d, rms_norm_2d
 from foldnorm.losses import dice_loss, tanimoto_loss
 
 __version__ = "0.1.0"
@@ -18,12 +19,15 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "dice_loss",
+    "group_norm",
     "layer_norm",
     "layer_norm_",
+    "layer_norm_2d",
     "nn",
     "pairwise_tanimoto",
     "plans",
     "rms_norm",
+    "rms_norm_2d",
     "tanimoto",
     "tanimoto_loss",
     "tanimoto_sums",

@@ -4,6 +4,7 @@ import argparse
 import copy
 import importlib.machinery
 import importlib.util
+import numbers
 import sys
 import traceback
 import warnings
@@ -21,6 +22,7 @@ from foldnorm import _binding, timing
 from foldnorm.errors import UsageError
 
 _NEEDED = ("Model", "ModelNew", "get_inputs", "get_init_inputs")
+_TOLERANCES = {"rtol": 1e-3, "atol": 1e-8}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,12 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"a Python file with {', '.join(_NEEDED)}",
     )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
-    parser.add_argument(
-        "--rtol", type=float, default=1e-3, help="of torch.allclose (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--atol", type=float, default=1e-8, help="of torch.allclose (default: %(default)s)"
-    )
+    for name, default in _TOLERANCES.items():
+        parser.add_argument(
+            f"--{name}",
+            type=float,
+            help=f"of torch.allclose (default: the file's {name.upper()}, or else {default})",
+        )
     parser.add_argument(
         "--seed", type=int, default=0, help="for parameters and inputs (default: %(default)s)"
     )
@@ -45,10 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     device = timing.choose_device(options.device)
-    if not (options.rtol >= 0 and options.atol >= 0):
-        raise UsageError(
-            f"--rtol and --atol are {options.rtol} and {options.atol}, but must be 0 or more"
-        )
+    for name in _TOLERANCES:
+        if getattr(options, name) is not None:
+            _checked_tolerance(f"--{name}", getattr(options, name))
     _binding.load()
     print(f"On {timing.describe_device(device)}:", flush=True)
     status = 0
@@ -63,6 +64,19 @@ def run(options: argparse.Namespace) -> int:
             print(f"foldnorm: {path} failed:\n{traceback.format_exc()}", file=sys.stderr)
             status = 2
     return status
+
+
+def _checked_tolerance(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise UsageError(f"{name} is {value!r}, but must be 0 or more")
+    return float(value)
+
+
+def _tolerance(name: str, module: ModuleType, options: argparse.Namespace) -> float:
+    given: float | None = getattr(options, name)
+    if given is not None:
+        return given
+    return _checked_tolerance(name.upper(), getattr(module, name.upper(), _TOLERANCES[name]))
 
 
 @contextmanager
@@ -148,6 +162,7 @@ def _report_times(label: str, theirs: float, own: float) -> None:
 def _compare(
     path: Path, module: ModuleType, device: torch.device, options: argparse.Namespace
 ) -> bool:
+    rtol, atol = (_tolerance(name, module, options) for name in _TOLERANCES)
     torch.manual_seed(options.seed)
     inputs = module.get_inputs()
     models = [
@@ -159,7 +174,9 @@ def _compare(
     for model in models:
         torch.manual_seed(options.seed)  # the same dropout in both
         outputs.append(model(*_copied(inputs, device)))
-    matches, errors = _judge(outputs[0], outputs[1], options.rtol, options.atol)
+    matches, errors = _judge(outputs[0], outputs[1], rtol, atol)
+    if [rtol, atol] != list(_TOLERANCES.values()):
+        errors += f"; rtol {rtol:g}, atol {atol:g}"
     print(f"{path}: {'match' if matches else 'MISMATCH'} ({errors})", flush=True)
 
     timing.warm_up(device)

@@ -7,10 +7,48 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedParameter, is_lazy
 
+from foldnorm.evo_norm import (
+    EvoNorm2dB0,
+    EvoNorm2dB1,
+    EvoNorm2dB2,
+    EvoNorm2dS0,
+    EvoNorm2dS0a,
+    EvoNorm2dS1,
+    EvoNorm2dS1a,
+    EvoNorm2dS2,
+    EvoNorm2dS2a,
+)
 from foldnorm.functional import Device, Shape, layer_norm, rms_norm, tanimoto
+from foldnorm.image_norms import (
+    Activation,
+    activation_named,
+    group_norm,
+    is_fused,
+    layer_norm_2d,
+    rms_norm_2d,
+)
 from foldnorm.losses import Weight, dice_loss, tanimoto_loss
 
-__all__ = ["DiceLoss", "LayerNorm", "LazyLayerNorm", "RMSNorm", "Tanimoto", "TanimotoLoss"]
+__all__ = [
+    "DiceLoss",
+    "EvoNorm2dB0",
+    "EvoNorm2dB1",
+    "EvoNorm2dB2",
+    "EvoNorm2dS0",
+    "EvoNorm2dS0a",
+    "EvoNorm2dS1",
+    "EvoNorm2dS1a",
+    "EvoNorm2dS2",
+    "EvoNorm2dS2a",
+    "GroupNorm",
+    "LayerNorm",
+    "LayerNorm2d",
+    "LazyLayerNorm",
+    "RMSNorm",
+    "RMSNorm2d",
+    "Tanimoto",
+    "TanimotoLoss",
+]
 
 
 class Tanimoto(torch.nn.Module):
@@ -144,6 +182,70 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(torch.nn.GroupNorm):
+    """`torch.nn.GroupNorm` on foldnorm's kernels, and then `activation` as in `group_norm`."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Device | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: Activation = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype, **options)
+        if isinstance(activation, str) and not is_fused(activation):
+            activation = activation_named(activation)
+        self.activation = activation
+
+    def forward(self, input: Tensor) -> Tensor:
+        return group_norm(
+            input, self.num_groups, self.weight, self.bias, self.eps, activation=self.activation
+        )
+
+    def extra_repr(self) -> str:
+        named = isinstance(self.activation, str)
+        return super().extra_repr() + (f", activation={self.activation!r}" if named else "")
+
+
+class LayerNorm2d(torch.nn.LayerNorm):
+    """LayerNorm over the C of (N, C, H, W)."""
+
+    def __init__(
+        self,
+        num_channels: int,
+        eps: float = 1e-6,
+        affine: bool = True,
+        device: Device | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(num_channels, eps, affine, device=device, dtype=dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return layer_norm_2d(input, self.weight, self.bias, self.eps)
+
+
+class RMSNorm2d(torch.nn.RMSNorm):
+    """RMSNorm over the C of (N, C, H, W)."""
+
+    def __init__(
+        self,
+        num_channels: int,
+        eps: float = 1e-6,
+        affine: bool = True,
+        device: Device | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(num_channels, eps, affine, device, dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm_2d(x, self.weight, self.eps)
 
 
 class LazyLayerNorm(LazyModuleMixin, LayerNorm):

@@ -2,6 +2,8 @@
 // do.
 #pragma once
 
+#include "foldnorm/channel_norm.h"
+#include "foldnorm/image_norm.h"
 #include "foldnorm/overlap_loss.h"
 #include "foldnorm/row_norm.h"
 #include "foldnorm/tanimoto.h"
@@ -18,6 +20,10 @@ bool has_work(const ColumnTanimotoBackward& args);
 bool has_work(const PairwiseTanimoto& args);
 bool has_work(const OverlapLossForward& args);
 bool has_work(const OverlapLossBackward& args);
+bool has_work(const ImageNormForward& args);
+bool has_work(const ImageNormBackward& args);
+bool has_work(const ChannelNormForward& args);
+bool has_work(const ChannelNormBackward& args);
 
 void check_workspace(Workspace workspace, std::size_t needed);
 

@@ -1,4 +1,5 @@
 // The public functions: check the arguments, make a plan, and hand it to a device.
+#include <limits>
 #include <stdexcept>
 
 #include "api/checks.h"
@@ -68,6 +69,11 @@ std::string describe_plan(const Args& args, const Context& context) {
     return describe_plan(args, context);                                    \
   }
 FOLDNORM_FOR_EACH_OPERATOR(FOLDNORM_DEFINE_OPERATOR)
+
+int most_norm_channels(const Context& context) {
+  if (context.cuda_device < 0) return std::numeric_limits<int>::max();
+  return plan::most_norm_channels(cuda::card(context.cuda_device));
+}
 
 bool is_capturing(const Context& context) {
   return context.cuda_device >= 0 && cuda::is_capturing(context);

@@ -52,11 +52,11 @@ void sum_strip(const ColumnTanimotoForward& args, const Strip& strip, const Take
   constexpr std::int64_t kMostAdditions = 64;  // to a float32 sum
   const std::int64_t width = strip.columns.size();
   const std::int64_t wide = width * strip.together;
-  WideSums totals[plan::kCpuStrip];
+  WideSums<3> totals[plan::kCpuStrip];
   float x[plan::kCpuStrip];
   float y[plan::kCpuStrip];
   float sums[3][plan::kCpuStrip];
-  std::memset(totals, 0, width * sizeof(WideSums));
+  std::memset(totals, 0, width * sizeof(WideSums<3>));
   for (std::int64_t row = strip.rows.begin; row < strip.rows.end;) {
     for (auto& each : sums) std::memset(each, 0, wide * sizeof(float));
     for (int n = 0; n < kMostAdditions && row < strip.rows.end; ++n, row += strip.together) {

@@ -16,7 +16,8 @@ struct Kernels {
   std::tuple<Kernel<RowNormForward>, Kernel<RowNormBackward>, Kernel<TanimotoForward>,
              Kernel<TanimotoBackward>, Kernel<ColumnTanimotoForward>,
              Kernel<ColumnTanimotoBackward>, Kernel<PairwiseTanimoto>, Kernel<OverlapLossForward>,
-             Kernel<OverlapLossBackward>>
+             Kernel<OverlapLossBackward>, Kernel<ImageNormForward>, Kernel<ImageNormBackward>,
+             Kernel<ChannelNormForward>, Kernel<ChannelNormBackward>>
       all;
 };
 

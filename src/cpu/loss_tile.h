@@ -1,25 +1,10 @@
 // Some positions of one sample, as floats with a row for each class, whatever their layout was.
 #pragma once
 
+#include "cpu/arithmetic.h"
 #include "cpu/runs.h"
 
 namespace foldnorm::cpu::FOLDNORM_ISA {
-
-// e^x for x ≤ 0, within two units in the last place, and 0 below 1e-38. The library's own takes
-// one lane at a time.
-FOLDNORM_INLINE Floats exp_of_negative(const Floats& x) {
-  constexpr float kRounder = 0x1.8p23F;  // adding it leaves a whole number in the low bits
-  const Floats shifted = x * 1.44269504F + kRounder;
-  const Floats twos = shifted - kRounder;
-  // ln 2 in two parts, of which the first has an exact product.
-  const Floats rest = x - twos * 0x1.62ep-1F - twos * 3.19461849e-5F;
-  Floats series = 1.0F / 5040;
-  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})
-    series = series * rest + term;
-  using Bits = BitsOf<Floats>;
-  const auto power = same_bits<Floats>(Bits((same_bits<Bits>(shifted) + 127U) << 23));
-  return choose(x < -87.0F, Floats(0), Floats(series * power));
-}
 
 class LossTile {
  public:
@@ -92,8 +77,7 @@ class LossTile {
     if (problem_.activation == Activation::sigmoid) {
       for (std::int64_t i = 0; i < classes * pitch_; i += kLanes) {
         const auto x = floats_at<Floats>(values_, i);
-        const Floats small = exp_of_negative(-stdx::abs(x));
-        store(values_, DType::float32, i, Floats(choose(x < 0, small, Floats(1)) / (1 + small)));
+        store(values_, DType::float32, i, Cpu::sigmoid(x));
       }
     } else if (problem_.activation == Activation::softmax) {
       for_each_vector([&](std::int64_t i) FOLDNORM_LAMBDA {
@@ -102,7 +86,7 @@ class LossTile {
         for (int c = 1; c < classes; ++c) most = stdx::max(most, at(c));
         Floats total = 0;
         for (int c = 0; c < classes; ++c) {
-          const Floats power = exp_of_negative(at(c) - most);
+          const Floats power = Cpu::exp_of_negative(at(c) - most);
           store(row(c), DType::float32, i, power);
           total += power;
         }

@@ -75,8 +75,8 @@ inline void overlap_loss_forward(const OverlapLossForward& args, const plan::Cpu
   std::atomic<bool> has_stray = false;
   for_each_loss_piece(
       problem, plan, parallel_for, [&](std::int64_t sample, std::int64_t piece, Range positions) {
-        WideSums totals[kMaxLossClasses];
-        std::memset(totals, 0, problem.classes * sizeof(WideSums));
+        WideSums<3> totals[kMaxLossClasses];
+        std::memset(totals, 0, problem.classes * sizeof(WideSums<3>));
         for_each_loss_tile(problem, sample, positions, [&](LossTile& tile) {
           if (tile.has_stray) has_stray.store(true, std::memory_order_relaxed);
           OverlapMath::with_sums_of(problem.overlap, [&](auto overlap) {

@@ -53,6 +53,29 @@ FOLDNORM_INLINE Sums<N> sum_columns(Range columns, Add add) {
   return total;
 }
 
+// Of a row's columns, which stay in L1.
+template <class AnyRow>
+FOLDNORM_INLINE Moments moments_of_columns(const AnyRow& x, Range columns) {
+  // Counting from the first element keeps a constant row exact. If that element is an outlier
+  // the first mean is poor, and the second pass corrects it.
+  const auto count = static_cast<float>(columns.size());
+  const float share = 1 / count;
+  const auto pivot = x.template get<float>(columns.begin);
+  const auto excess =
+      sum_columns<1>(columns, [&]<class V>(Sums<1, V>& sums, std::int64_t i) FOLDNORM_LAMBDA {
+        sums.value[0] += x.template get<V>(i) - pivot;
+      });
+  const float guess = pivot + excess.value[0] * share;
+  const auto about =
+      sum_columns<2>(columns, [&]<class V>(Sums<2, V>& sums, std::int64_t i) FOLDNORM_LAMBDA {
+        const V deviation = x.template get<V>(i) - guess;
+        sums.value[0] += deviation;
+        sums.value[1] += deviation * deviation;
+      });
+  const float correction = about.value[0] * share;
+  return {count, guess + correction, about.value[1] - about.value[0] * correction};
+}
+
 // Merges leaf(part) over parts of at most `leaf_size`, pairwise, so that rounding errors stay
 // small.
 template <class Leaf>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/rows.h"
+#include "cpu/wide.h"
 
 namespace foldnorm::cpu::FOLDNORM_ISA {
 
@@ -48,22 +49,8 @@ inline void write_run(void* to, DType dtype, Run run, const float* from) {
   });
 }
 
-// Sums that a whole piece is added to.
-struct WideSums {
-  double value[3];
-
-  FOLDNORM_INLINE void add(const Sums<3>& more) {
-    for (int i = 0; i < 3; ++i) value[i] += more.value[i];
-  }
-
-  [[nodiscard]] FOLDNORM_INLINE Sums<3> rounded() const {
-    return {
-        {static_cast<float>(value[0]), static_cast<float>(value[1]), static_cast<float>(value[2])}};
-  }
-};
-
 FOLDNORM_INLINE Sums<3> total_of(const Sums<3>* partials, std::int64_t count) {
-  WideSums total = {};
+  WideSums<3> total = {};
   for (std::int64_t i = 0; i < count; ++i) total.add(partials[i]);
   return total.rounded();
 }

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "foldnorm/context.h"
+#include "plan/channel_norm.h"
 #include "plan/column_tanimoto.h"
 #include "plan/exact_tanimoto.h"
+#include "plan/image_norm.h"
 #include "plan/overlap_loss.h"
 #include "plan/row_norm.h"
 #include "plan/tanimoto.h"
@@ -24,7 +26,11 @@ const plan::Card& card(int device);
   DO(ColumnTanimotoBackward, ColumnPlan) \
   DO(PairwiseTanimoto, PairwisePlan)     \
   DO(OverlapLossForward, LossPlan)       \
-  DO(OverlapLossBackward, LossPlan)
+  DO(OverlapLossBackward, LossPlan)      \
+  DO(ImageNormForward, ImagePlan)        \
+  DO(ImageNormBackward, ImagePlan)       \
+  DO(ChannelNormForward, ChannelPlan)    \
+  DO(ChannelNormBackward, ChannelPlan)
 
 #define FOLDNORM_DECLARE_RUN(Args, Plan) \
   void run(const Args& args, const plan::Plan& plan, const Context& context, std::byte* workspace);

@@ -3,6 +3,7 @@
 // sums or slopes in registers. Dtypes, layouts and options are run-time values.
 #pragma once
 
+#include "cuda/arithmetic.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/team_fold.cuh"
 #include "cuda/tile.cuh"
@@ -86,19 +87,6 @@ class LossSlots {
   int filled_;
 };
 
-// Each is within two units in the last place. A probability below 1e-38 becomes 0.
-__device__ __forceinline__ float quick_exp(float x) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504F));
-  return power;
-}
-
-__device__ __forceinline__ float quick_inverse(float x) {
-  float inverse;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
-  return inverse;
-}
-
 // Two chains, since few warps are resident to hide one's latency.
 template <int K, class Combine>
 __device__ __forceinline__ float fold_slots(const float (&values)[K], Combine combine) {
@@ -129,13 +117,13 @@ __device__ __forceinline__ void load_predictions(const OverlapLoss& problem, con
     float total[V];
     unrolled<V>([&](int v) { most[v] = fold_slots(p[v], larger); });
     slots.fold(most, larger);
-    for_all([&](int v, int k) { p[v][k] = quick_exp(p[v][k] - most[v]); });
+    for_all([&](int v, int k) { p[v][k] = Gpu::exp_of_negative(p[v][k] - most[v]); });
     unrolled<V>([&](int v) { total[v] = fold_slots(p[v], add); });
     slots.fold(total, add);
-    unrolled<V>([&](int v) { total[v] = quick_inverse(total[v]); });
+    unrolled<V>([&](int v) { total[v] = Gpu::inverse(total[v]); });
     for_all([&](int v, int k) { p[v][k] *= total[v]; });
   } else if (problem.activation == Activation::sigmoid) {
-    for_all([&](int v, int k) { p[v][k] = quick_inverse(1 + quick_exp(-p[v][k])); });
+    for_all([&](int v, int k) { p[v][k] = Gpu::sigmoid(p[v][k]); });
   }
 }
 

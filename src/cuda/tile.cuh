@@ -38,6 +38,11 @@ class Tile {
 
   [[nodiscard]] __device__ __forceinline__ int depth_step() const { return layout_.depth_step; }
 
+  // Where the tile starts, for a layout that was made from writable memory.
+  [[nodiscard]] __device__ __forceinline__ char* global() const {
+    return const_cast<char*>(global_);
+  }
+
   // The tile is there once every thread has waited for its copies, and then at a barrier.
   __device__ __forceinline__ void start_loading(int items) const {
     if (layout_.slack == 0 && global_ < layout_.inner_end) [[likely]] {

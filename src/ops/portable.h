@@ -36,6 +36,14 @@ FOLDNORM_INLINE float inverse_sqrt(float x) {
 #endif
 }
 
+FOLDNORM_INLINE float square_root(float x) {
+#ifdef __CUDA_ARCH__
+  return sqrtf(x);
+#else
+  return __builtin_sqrtf(x);
+#endif
+}
+
 // a / count for a count of elements, where an error of two units in the last place is harmless.
 // Gives 0 for 0 / 0.
 FOLDNORM_INLINE float divide_by_count(float a, float count) {
@@ -103,6 +111,9 @@ FOLDNORM_INLINE auto address(const AnyRows& rows, std::int64_t row, std::int64_t
 
 FOLDNORM_INLINE ConstRows as_const(const Rows& rows) {
   return {rows.data, rows.dtype, rows.stride};
+}
+FOLDNORM_INLINE ConstVolume as_const(const Volume& volume) {
+  return {volume.data, volume.dtype, volume.strides};
 }
 FOLDNORM_INLINE ConstRows as_row(const ConstVector& vector) {
   return {vector.data, vector.dtype, 0};

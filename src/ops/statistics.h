@@ -41,4 +41,9 @@ FOLDNORM_INLINE Moments merge_halves(const Moments& a, const Moments& b) {
           multiply_add(0.5F * a.count * gap, gap, a.squared_deviations + b.squared_deviations)};
 }
 
+// With the sum of squares in place of the squared deviations.
+FOLDNORM_INLINE Moments about_zero(const Moments& set) {
+  return {set.count, 0, multiply_add(set.count * set.mean, set.mean, set.squared_deviations)};
+}
+
 }  // namespace foldnorm

@@ -31,6 +31,43 @@ std::int64_t sample_pieces(const OverlapLoss& problem) {
   return pieces_of(problem.samples, problem.positions, problem.classes);
 }
 
+// A slab is one sample, unless the partial sums are only for the parameters.
+CpuPlan share_images(const ImageNorm& problem) {
+  const std::int64_t group = problem.channels / problem.groups;
+  // Planes go in layers that stay in L2. Rows of channels are read as far as they can be.
+  const std::int64_t wanted =
+      is_planar(problem) ? std::min(kCpuGrain / problem.positions, kCpuLayer) : kCpuLayer;
+  CpuPlan plan = {
+      .slabs = problem.samples,
+      .slab_rows = 1,
+      .layer = std::clamp<std::int64_t>(wanted / group * group, group, problem.channels)};
+  const std::int64_t tasks = problem.samples * ceil_div<std::int64_t>(problem.channels, plan.layer);
+  const bool is_too_coarse =
+      tasks < kEnoughTasks / 2 && plan.layer * problem.positions > 2 * kCpuGrain;
+  plan.is_split = joins_samples(problem) || is_too_coarse;
+  if (!plan.is_split) return plan;
+  plan.layer = std::min(plan.layer, kCpuLayer);
+  const std::int64_t length =
+      ceil_div(problem.positions, pieces_of(tasks, problem.positions, plan.layer));
+  plan.pieces = ceil_div(problem.positions, length);
+  return plan;
+}
+
+std::size_t doubles_for_each_channel(const CpuPlan& plan, int channels, int count) {
+  return plan.slabs * plan.pieces * channels * count * sizeof(double);
+}
+
+// `pieces` are a sample's strips of positions, and slabs are runs of those.
+CpuPlan share_positions(const ChannelNorm& problem) {
+  // A strip should stay in L2, and fill whole cache lines.
+  const std::int64_t layer =
+      std::clamp<std::int64_t>(2 * kCpuGrain / problem.channels / 64 * 64, 64, kCpuLayer);
+  CpuPlan plan = {.pieces = ceil_div(problem.positions, layer), .layer = layer};
+  plan.slab_rows = ceil_div(problem.samples * plan.pieces, kEnoughTasks);
+  plan.slabs = ceil_div(problem.samples * plan.pieces, plan.slab_rows);
+  return plan;
+}
+
 }  // namespace
 
 CpuPlan make_cpu_plan(const RowNormForward& args) { return share_out(args.rows, args.width); }
@@ -75,6 +112,37 @@ CpuPlan make_cpu_plan(const OverlapLossForward& args) {
 
 CpuPlan make_cpu_plan(const OverlapLossBackward& args) {
   return {.pieces = sample_pieces(args.problem)};
+}
+
+CpuPlan make_cpu_plan(const ImageNormForward& args) {
+  CpuPlan plan = share_images(args.problem);
+  if (plan.is_split && has_statistics(args.problem))
+    plan.partials_bytes = doubles_for_each_channel(plan, args.problem.channels, 3);
+  return plan;
+}
+
+CpuPlan make_cpu_plan(const ImageNormBackward& args) {
+  const ImageNorm& problem = args.problem;
+  CpuPlan plan = share_images(problem);
+  if (!plan.is_split) {
+    plan.slab_rows = ceil_div(problem.samples, kEnoughTasks);
+    plan.slabs = ceil_div(problem.samples, plan.slab_rows);
+    if (!wants_parameter_gradients(args)) return plan;
+  }
+  plan.partials_bytes = doubles_for_each_channel(plan, problem.channels, 4);
+  // The merged sums of each channel, and then of each group.
+  plan.gradients_bytes =
+      (problem.channels + (plan.is_split ? problem.samples * problem.groups : 0)) * kStatisticBytes;
+  return plan;
+}
+
+CpuPlan make_cpu_plan(const ChannelNormForward& args) { return share_positions(args.problem); }
+
+CpuPlan make_cpu_plan(const ChannelNormBackward& args) {
+  CpuPlan plan = share_positions(args.problem);
+  if (args.grad_weight.data != nullptr || args.grad_bias.data != nullptr)
+    plan.partials_bytes = plan.slabs * args.problem.channels * 2 * sizeof(double);
+  return plan;
 }
 
 std::string describe(const CpuPlan& plan) {

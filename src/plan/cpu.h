@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <string>
 
+#include "foldnorm/channel_norm.h"
+#include "ops/image_norm.h"
 #include "ops/overlap_loss.h"
 #include "ops/row_norm.h"
 #include "ops/tanimoto.h"
@@ -21,12 +23,17 @@ inline constexpr std::int64_t kCpuTile = 2048;
 // Columns that are summed side by side. Their sums and two rows stay in L1.
 inline constexpr std::int64_t kCpuStrip = 512;
 
+// Channels or positions of an image whose terms stay in L1 together.
+inline constexpr std::int64_t kCpuLayer = 256;
+
 struct CpuPlan {
   // Of a row, a column or a sample, if those are too few to share out whole. A row's have kCpuGrain
   // elements.
   std::int64_t pieces = 1;
   std::int64_t slabs = 0;  // runs of rows, each with its own sums of the parameter gradients
   std::int64_t slab_rows = 0;
+  std::int64_t layer = 0;  // a task's channels in the image norms, and positions in channel norms
+  bool is_split = false;   // image norms: statistics are merged between the fold and the map
   bool gradients_with_rows = false;  // summed while the input gradient has the row in cache
   std::size_t partials_bytes = 0;
   std::size_t gradients_bytes = 0;
@@ -43,6 +50,10 @@ CpuPlan make_cpu_plan(const ColumnTanimotoBackward& args);
 CpuPlan make_cpu_plan(const PairwiseTanimoto& args);
 CpuPlan make_cpu_plan(const OverlapLossForward& args);
 CpuPlan make_cpu_plan(const OverlapLossBackward& args);
+CpuPlan make_cpu_plan(const ImageNormForward& args);
+CpuPlan make_cpu_plan(const ImageNormBackward& args);
+CpuPlan make_cpu_plan(const ChannelNormForward& args);
+CpuPlan make_cpu_plan(const ChannelNormBackward& args);
 std::string describe(const CpuPlan& plan);
 
 }  // namespace foldnorm::plan

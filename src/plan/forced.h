@@ -21,13 +21,16 @@ struct Forced {
   std::optional<int> split;       // 1: pieces of a row meet in the workspace, not in a cluster
   std::optional<int> relay;       // backward: 1 has their statistics meet there within one kernel
   std::optional<int> stages;      // rows of shared memory for each team; losses: tiles
-  std::optional<int> waves;       // staged, columns, losses: the grid over what runs at once
+  std::optional<int> waves;       // the grid over what runs at once; images: `rounds` of the map
   std::optional<int> row_blocks;  // staged: the grid's height itself
   std::optional<int> columns;     // backward: 1 is the direct kernel, with blocks that sum columns
   std::optional<int> lanes;       // threads across a row in column blocks; losses: for a position
   std::optional<int> reversed;    // staged, and other backward passes: 1 starts at the end
   std::optional<int> tiled;       // Tanimoto: 1 takes rows through shared memory
-  std::optional<int> rounds;      // losses: of all threads through one tile
+  std::optional<int> rounds;      // losses: of all threads through a tile; images: a piece's tiles
+  std::optional<int> channels;    // image norms: in a layer
+  std::optional<int> tile;        // split image norms, channel norms: its size in KiB
+  std::optional<int> turns;       // the same, backward: samples or tiles for each block
   std::optional<int> hopper;      // 0: as on a card without clusters and overlapping launches
 
   // Reads "name=value name=value". Throws std::invalid_argument.

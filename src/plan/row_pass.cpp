@@ -14,7 +14,8 @@ template <class Predicate>
 bool all_operands(const RowTraffic& traffic, Predicate holds) {
   const auto fits = [&](const ConstRows& rows) { return rows.data == nullptr || holds(rows); };
   return std::ranges::all_of(traffic.inputs, fits) &&
-         std::ranges::all_of(traffic.outputs, fits, as_const);
+         std::ranges::all_of(traffic.outputs, fits,
+                             [](const Rows& rows) { return as_const(rows); });
 }
 
 RowPass start_pass(std::int64_t rows, std::int64_t row_packs, std::span<const Variant> variants,

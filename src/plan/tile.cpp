@@ -20,15 +20,23 @@ TileLayout lay_out_tile(const TiledOperand& operand, int items, int lanes, int b
                        .sample_stride = operand.samples > 1 ? operand.sample_stride * size : 0,
                        .item_stride = operand.items > 1      ? operand.item_stride * size
                                       : depth_stride == size ? whole_item
-                                                             : size};
+                                                             : size,
+                       .layer_stride = operand.layers > 1 ? whole_item * operand.depth_stride : 0};
   layout.end = layout.begin + (operand.samples - 1) * layout.sample_stride +
+               (operand.layers - 1) * layout.layer_stride +
                (operand.items - 1) * layout.item_stride + (operand.depth - 1) * depth_stride + size;
 
   const bool is_planar = depth_stride != size;
   // Items an even number of packs apart would share few banks, so those get a pitch of their own.
   const bool is_one_run = layout.item_stride == 0 ||
                           (layout.item_stride == whole_item && whole_item % (2 * kPackBytes) != 0);
-  if (is_planar) {
+  // Whole planes that follow each other need no ragged ends of their own.
+  const bool is_one_stack = is_planar && items == operand.items &&
+                            depth_stride == operand.items * size && depth_stride % kPackBytes != 0;
+  if (is_one_stack) {
+    layout.segments = 1;
+    layout.bytes = static_cast<int>(operand.depth * depth_stride);
+  } else if (is_planar) {
     layout.segments = operand.depth;
     layout.item_bytes = size;
     layout.segment_stride = depth_stride;
@@ -41,17 +49,20 @@ TileLayout lay_out_tile(const TiledOperand& operand, int items, int lanes, int b
     layout.segment_stride = layout.item_stride;
   }
 
-  const bool is_aligned = (reinterpret_cast<std::intptr_t>(operand.data) | layout.sample_stride |
-                           layout.segment_stride | items * layout.item_stride) %
-                              kPackBytes ==
-                          0;
+  const bool is_aligned =
+      (reinterpret_cast<std::intptr_t>(operand.data) | layout.sample_stride | layout.layer_stride |
+       layout.segment_stride | (is_one_stack ? 0 : items * layout.item_stride)) %
+          kPackBytes ==
+      0;
   layout.slack = is_aligned ? 0 : kPackBytes - size;
   layout.packs = ceil_div(layout.bytes + items * layout.item_bytes + layout.slack, kPackBytes);
   layout.packs_inverse = ceil_div(1U << 31, layout.packs);
   layout.segments_in_pass = block_threads / layout.packs;
   const int padded = layout.packs * kPackBytes;
   const int phase = static_cast<int>(layout.segment_stride % kPackBytes);
-  if (is_planar) {
+  if (is_one_stack) {
+    layout.pitch = static_cast<int>(depth_stride);
+  } else if (is_planar) {
     // A warp reads a run of items from each of `lanes` segments, which then follow each other
     // through the banks.
     const int run = round_up(kWarp / lanes * size, kPackBytes);

@@ -22,6 +22,7 @@ struct TiledOperand {
   std::int64_t depth_stride;
   std::int64_t samples = 1;  // no tile spans two
   std::int64_t sample_stride = 0;
+  int layers = 1;  // of `depth` each, one after the other. No tile spans two
 };
 
 // All in bytes.
@@ -33,6 +34,7 @@ struct TileLayout {
   const char* inner_end;
   std::int64_t sample_stride;
   std::int64_t item_stride;
+  std::int64_t layer_stride;
   std::int64_t segment_stride;
   int pitch;       // between segments in shared memory
   int item_step;   // likewise

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from foldnorm.bench import cases, providers
+from foldnorm.bench import providers, suites
 from foldnorm.bench.cases import Case
 from foldnorm.bench.measure import Result
 from foldnorm.cli import main
@@ -77,6 +77,18 @@ def test_compare_judges(models, forward, status, device, capsys):
 
 def test_compare_takes_a_tolerance(models):
     assert main(["compare", "--rtol", "0.1", models("self.renamed(x) + shift * 1.01")]) == 0
+
+
+def test_a_file_states_its_own_tolerance(models, capsys):
+    path = Path(models("self.renamed(x) + 1.01 * shift"))
+    text = path.read_text()
+    path.write_text(text + "ATOL = 0.2")
+    assert main(["compare", str(path)]) == 0
+    assert "atol 0.2" in capsys.readouterr().out
+    assert main(["compare", "--atol", "0", str(path)]) == 1
+    path.write_text(text + "RTOL = 'loose'")
+    assert main(["compare", str(path)]) == 2
+    assert "RTOL is 'loose'" in capsys.readouterr().err
 
 
 def test_compare_goes_on_after_a_bad_file(models, tmp_path, capsys):
@@ -181,9 +193,9 @@ def test_bytes_of_a_case():
 def test_a_sweep_is_drawn(tmp_path):
     plot = pytest.importorskip("foldnorm.bench.plot", exc_type=ImportError)
     times = {"forward": {"floor": 1.0, "foldnorm": 1.1, "eager": 3.0}}
-    by_rows = cases.row_sweep("ln", "float32", 1024, 64)
+    by_rows = suites.row_sweep("ln", "float32", 1024, 64)
     assert [case.shape[0] for case in by_rows] == [1, 2, 4, 8, 16]
-    for sweep, swept in (("rows", by_rows), ("widths", cases.width_sweep("ln", "float32", 1024))):
+    for sweep, swept in (("rows", by_rows), ("widths", suites.width_sweep("ln", "float32", 1024))):
         plot.draw([Result(case, times) for case in swept], sweep, "A title", tmp_path / "plot.png")
         assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 

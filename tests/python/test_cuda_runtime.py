@@ -1,10 +1,12 @@
 """Streams, graphs, threads and memory."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
+from image_oracle import FAMILIES, make_image, make_module
 from oracle import channels_last, logits_and_labels
 
 import foldnorm
@@ -65,6 +67,30 @@ def test_a_graph_replayed_on_changed_data(shape):
             tensor.normal_()
         graph.replay()
         assert all(map(torch.equal, captured, step(inputs)))
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("shape", [(2, 64, 64, 64), (1, 32, 512, 512)], ids=str)
+def test_image_norms_in_a_graph_on_a_side_stream(shape, last):
+    model = torch.nn.Sequential(
+        *(make_module(f, shape[1], 4, torch.float32, "cuda") for f in FAMILIES)
+    )
+    twin = copy.deepcopy(model)
+    x = make_image(shape, torch.float32, "cuda", last)
+
+    def train(module):
+        leaves = [x.detach().requires_grad_(), *module.parameters()]
+        output = module(leaves[0])
+        return [output.detach(), *torch.autograd.grad(output, leaves, x), *module.buffers()]
+
+    train(copy.deepcopy(model))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = train(twin)
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        assert all(map(torch.equal, found, train(model)))
 
 
 def test_calls_from_new_threads():
@@ -152,6 +178,22 @@ def test_a_loss_allocates_only_its_gradient(last):
     torch.cuda.reset_peak_memory_stats()
     foldnorm.tanimoto_loss(logits, labels, activation="softmax").backward()
     assert torch.cuda.max_memory_allocated() - before < 1.03 * logits.nbytes
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("formula", FAMILIES)
+@pytest.mark.parametrize("shape", [(16, 64, 56, 56), (1, 32, 512, 512), (32, 2048, 7, 7)], ids=str)
+def test_an_image_norm_needs_no_temporary_and_no_synchronization(shape, formula, last):
+    module = make_module(formula, shape[1], 32, torch.float32, "cuda")
+    x = make_image(shape, torch.float32, "cuda", last).requires_grad_()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        output, forward = temporary_bytes(lambda: module(x))
+        leaves = [x, *module.parameters()]
+        _, backward = temporary_bytes(lambda: torch.autograd.grad(output, leaves, x.detach(), True))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert max(forward, backward) <= x.nbytes / 2
 
 
 def test_a_stray_label_needs_no_synchronization():

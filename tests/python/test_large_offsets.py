@@ -4,6 +4,7 @@ import mmap
 
 import pytest
 import torch
+from image_oracle import FAMILIES, check_module, make_module
 from oracle import (
     assert_accurate,
     check_loss,
@@ -56,6 +57,39 @@ def test_columns_and_classes_far_apart(width, device):
     check_tanimoto(spread, y, 1)
     check_loss("dice", spread[None], y.argmax(0)[None], activation="softmax", reduction="sum")
     check_loss("tanimoto", spread[:, None], y[:, None] > 0, activation="sigmoid")
+
+
+@pytest.mark.parametrize("formula", FAMILIES)
+def test_samples_channels_and_positions_far_apart(formula, device):
+    spread = far_apart(torch.randn(3, 4096, device=device).half(), device)
+    samples, rows = spread.unflatten(1, (16, 16, 16)), spread[:, :16].T[None, :, None]
+    for x in (samples, spread.unflatten(1, (64, 64))[None], rows):
+        module = make_module(formula, x.shape[1], 1, torch.float32, device)
+        check_module(formula, module, x, arrange=lambda _, x=x: x)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("formula", ["gn silu", "layer"])
+def test_a_huge_image(formula, last):
+    need_memory(6 * 2**32)
+    pattern = torch.randn(1, 16, 1, 1024, dtype=torch.bfloat16, device="cuda")
+    repeats = 2**18 + 1
+    huge = (
+        pattern.movedim(1, -1).repeat(1, repeats, 1, 1).movedim(-1, 1)
+        if last
+        else pattern.repeat(1, 1, repeats, 1)
+    )
+    module = make_module(formula, 16, 2, torch.float32, "cuda")
+    results = []
+    for x, count in ((huge, repeats), (pattern.double(), 1)):
+        output = module.to(torch.promote_types(x.dtype, torch.float32))(x.requires_grad_())
+        by_x, by_weight = torch.autograd.grad(output, (x, module.weight), x.detach())
+        results.append(
+            [output[:, :, -1].detach().clone(), by_x[:, :, -1].clone(), by_weight / count]
+        )
+    for found, expected in zip(*results, strict=True):
+        assert_accurate(found, expected)
 
 
 @pytest.mark.cuda

@@ -1,7 +1,8 @@
-"""What is measured: a case's inputs and bytes, and the lists of cases."""
+"""What is measured: a case's inputs and bytes."""
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,12 +10,19 @@ from torch import Tensor
 
 from foldnorm.errors import UsageError
 
+# Takes `Case.inputs()`.
+Provider = Callable[..., tuple[Tensor, ...]]
+
 _FORM = re.compile(r"(\w+) ([1-9]\d*(?:x[1-9]\d*)+) (float32|float16|bfloat16)((?: \w+)*)")
+GROUPS = 32
+_PARAMETERS = {"ln": 2, "rms": 1, "add_ln": 2, "add_rms": 1}
+_IMAGE_PARAMETERS = {"gn": 2, "gn_silu": 2, "evoS0": 3, "evoB0": 3, "ln2d": 2, "rms2d": 1}
 # Each operator's options. docs/command-line.md explains them.
 _OPTIONS = {
     "tanimoto": ("exact", "dim1", "query", "nhwc"),
     "tanimoto_loss": ("labels8", "masks", "nhwc"),
-    **dict.fromkeys(("ln", "rms", "add_ln", "add_rms"), ("residual32", "params32")),
+    **dict.fromkeys(_PARAMETERS, ("residual32", "params32")),
+    **dict.fromkeys(_IMAGE_PARAMETERS, ("nhwc", "params32")),
 }
 
 
@@ -41,9 +49,12 @@ class Case:
             raise UsageError(
                 f"'{text}' is no case. Its options are {', '.join(_OPTIONS[match[1]])}"
             )
-        return Case(
-            match[1], tuple(map(int, match[2].split("x"))), getattr(torch, match[3]), options
-        )
+        operator, shape = match[1], tuple(map(int, match[2].split("x")))
+        if operator in _IMAGE_PARAMETERS and len(shape) != 4:
+            raise UsageError(f"'{text}' is no case. Its shape must be NxCxHxW")
+        if operator in ("gn", "gn_silu", "evoS0") and shape[1] % GROUPS != 0:
+            raise UsageError(f"'{text}' is no case. Its channels must make {GROUPS} equal groups")
+        return Case(operator, shape, getattr(torch, match[3]), options)
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -62,6 +73,10 @@ class Case:
         return not self.operator.startswith("tanimoto")
 
     @property
+    def is_image_norm(self) -> bool:
+        return self.operator in _IMAGE_PARAMETERS
+
+    @property
     def dims(self) -> tuple[int, ...]:
         return (1,) if "dim1" in self.options else tuple(range(1, len(self.shape)))
 
@@ -69,7 +84,7 @@ class Case:
         return torch.float32 if f"{part}32" in self.options else self.dtype
 
     def _laid_out(self, tensor: Tensor) -> Tensor:
-        if "nhwc" not in self.options:
+        if "nhwc" not in self.options or tensor.dim() == 1:
             return tensor
         return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
 
@@ -81,16 +96,17 @@ class Case:
         return torch.randint(self.shape[1], shape, device=device).to(dtype)
 
     def inputs(self, device: torch.device | str) -> list[Tensor]:
-        """x, then y, the target or the residual if there is one, then the weight and bias."""
+        """x, then y, the target or the residual if there is one, then the weight, bias and v."""
         forms = [(self.shape, self.dtype)]
         if self.operator == "tanimoto":
             query = tuple(size if dim in self.dims else 1 for dim, size in enumerate(self.shape))
             forms += [(query if "query" in self.options else self.shape, self.dtype)]
+        elif self.is_image_norm:
+            count = _IMAGE_PARAMETERS[self.operator]
+            forms += [(self.shape[1:2], self._dtype_of("params"))] * count
         elif self.is_norm:
             forms += [(self.shape, self._dtype_of("residual"))] * self.has_residual
-            forms += [(self.shape[1:], self._dtype_of("params"))] * (
-                1 + self.operator.endswith("ln")
-            )
+            forms += [(self.shape[1:], self._dtype_of("params"))] * _PARAMETERS[self.operator]
         tensors = [self._laid_out(torch.randn(s, dtype=dtype, device=device)) for s, dtype in forms]
         return [*tensors, self._target(device)] if self.operator == "tanimoto_loss" else tensors
 
@@ -101,7 +117,7 @@ class Case:
         if self.operator == "tanimoto_loss":  # large, so that the gradient does not underflow
             return [torch.tensor(float(math.prod(self.shape)), device=device)]
         dtypes = [self.dtype] + [self._dtype_of("residual")] * self.has_residual
-        return [torch.randn(self.shape, dtype=dtype, device=device) for dtype in dtypes]
+        return [self._laid_out(torch.randn(self.shape, dtype=d, device=device)) for d in dtypes]
 
     def input_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.inputs("meta"))
@@ -122,73 +138,3 @@ class Case:
         # An input and a residual of one dtype share their gradient.
         shared = inputs[0] if self.has_residual and inputs[0] == inputs[1] else 0
         return normalized + weight + incoming + sum(inputs) - shared
-
-
-# The most that forward and training may take on an H100, as multiples of the floor.
-TARGETS: dict[Case, tuple[float | None, float | None]] = {
-    Case.parse(text): target
-    for text, target in {
-        "tanimoto 32x64x56x56 float32": (1.12, 1.05),
-        "ln 16x16384 float32": (1.4, 1.9),
-        "tanimoto 2x14x96x96x96 float32": (1.06, 1.04),
-        "tanimoto 65536x1024 bfloat16": (1.02, 1.02),
-        "tanimoto 32x64x56x56 float32 exact": (1.25, None),
-        "tanimoto_loss 2x14x96x96x96 bfloat16": (None, 1.5),
-        "tanimoto_loss 2x105x96x96x96 bfloat16": (None, None),
-        "ln 8x4096 bfloat16": (1.3, 1.7),
-        "ln 401408x96 bfloat16": (1.03, 1.1),
-        "ln 32768x768 bfloat16": (1.03, 1.15),
-        "ln 16384x4096 bfloat16": (1.02, 1.1),
-        "ln 16384x4099 bfloat16": (1.2, 1.35),
-        "ln 4096x32768 bfloat16": (1.05, 1.25),
-        "ln 1024x131072 bfloat16": (1.15, 1.6),
-        "ln 16x64x256x256 float32": (1.55, 1.6),
-        "rms 262144x128 bfloat16": (1.02, 1.1),
-        "rms 16384x8192 bfloat16": (1.02, 1.07),
-        "add_ln 16384x4096 bfloat16": (1.1, 1.2),
-        "add_rms 16384x4096 bfloat16": (1.1, 1.2),
-        "add_ln 16384x4096 bfloat16 residual32": (1.1, 1.2),
-        "add_rms 16384x4096 bfloat16 residual32": (1.1, 1.2),
-    }.items()
-}
-
-CPU_CASES = [
-    Case.parse(f"{operator} {shape} {dtype}")
-    for operator in ("tanimoto", "ln", "rms")
-    for shape in ("16x16384", "8192x96", "2048x768", "4096x4099", "4x1048576")
-    for dtype in ("float32", "bfloat16")
-]
-
-_MODEL_WIDTHS = (
-    96,
-    192,
-    320,
-    384,
-    768,
-    1152,
-    1280,
-    1536,
-    2560,
-    3072,
-    3584,
-    5120,
-    7168,
-    12288,
-    18432,
-)
-
-
-def width_sweep(operator: str, dtype: str, elements: int) -> list[Case]:
-    """Widths at one total size: powers of two, their neighbours, and models'."""
-    least, most = (8, 10_000_000) if operator == "tanimoto" else (16, 262_144)
-    near_powers = {2**power + step for power in range(most.bit_length()) for step in (-1, 0, 1)}
-    widths = sorted(w for w in near_powers.union(_MODEL_WIDTHS, [most]) if least <= w <= most)
-    return [
-        Case.parse(f"{operator} {max(1, elements // width)}x{width} {dtype}") for width in widths
-    ]
-
-
-def row_sweep(operator: str, dtype: str, elements: int, width: int) -> list[Case]:
-    """Row counts from 1 up to that total size."""
-    powers = max(1, elements // width).bit_length()
-    return [Case.parse(f"{operator} {2**power}x{width} {dtype}") for power in range(powers)]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from foldnorm import _binding, timing
-from foldnorm.bench import cases, host, providers, report, runner
+from foldnorm.bench import host, providers, report, runner, suites
 from foldnorm.bench.cases import Case
 from foldnorm.bench.measure import MODES
 from foldnorm.errors import UsageError
@@ -58,8 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     instead(
         "--sweep",
-        choices=("widths", "rows"),
-        help="many widths at one total size, or many row counts at one width",
+        choices=("widths", "rows", "models"),
+        help="many widths at one total size, many row counts at one width, or models' image norms",
     )
     instead(
         "--host", action="store_true", help="the host's time for a module call on a tiny tensor"
@@ -75,11 +75,13 @@ def _choose_cases(options: argparse.Namespace, device: torch.device) -> list[Cas
     if options.case:
         known = [Case.parse(text) for text in options.case]
     elif options.sweep == "widths":
-        known = cases.width_sweep(options.operator, options.dtype, options.elements)
+        known = suites.width_sweep(options.operator, options.dtype, options.elements)
     elif options.sweep == "rows":
-        known = cases.row_sweep(options.operator, options.dtype, options.elements, options.width)
+        known = suites.row_sweep(options.operator, options.dtype, options.elements, options.width)
+    elif options.sweep == "models":
+        known = suites.model_sweep()
     else:
-        known = list(cases.TARGETS) if device.type == "cuda" else cases.CPU_CASES
+        known = list(suites.TARGETS) if device.type == "cuda" else suites.CPU_CASES
     chosen = [case for case in known if any(part in str(case) for part in options.filters or [""])]
     if not chosen:
         raise UsageError(
@@ -120,9 +122,10 @@ def _check_outputs(options: argparse.Namespace, device: torch.device) -> None:
         if path.exists() and not options.force:
             raise UsageError(f"{path} exists; choose another name, or add --force to replace it")
     if options.plot:
-        if not options.sweep or device.type != "cuda":
+        if options.sweep not in ("widths", "rows") or device.type != "cuda":
             raise UsageError(
-                "--plot draws ratios to a GPU's floor along a sweep, so it needs --sweep and a GPU"
+                "--plot draws ratios to a GPU's floor along widths or rows, so it needs --sweep "
+                "with one of those, and a GPU"
             )
         if options.plot.suffix not in (".png", ".svg", ".pdf"):
             raise UsageError(f"--plot is {options.plot}, but must end in .png, .svg or .pdf")

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from foldnorm import _binding, timing
 from foldnorm.bench import providers
-from foldnorm.bench.cases import Case
-from foldnorm.bench.providers import Provider
+from foldnorm.bench.cases import Case, Provider
 
 MODES = ("forward", "train")
 # Loose enough for peers that round every step to 16 bits, and far below any real mistake.

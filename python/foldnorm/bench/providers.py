@@ -1,7 +1,6 @@
-"""Each library's way to compute a case. A provider takes `Case.inputs()` and returns a tuple."""
+"""Each library's way to compute a case."""
 
 import importlib.util
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import foldnorm
-from foldnorm.bench.cases import Case
-
-Provider = Callable[..., tuple[Tensor, ...]]
+from foldnorm.bench import image_providers
+from foldnorm.bench.cases import Case, Provider
 
 PEERS = ("eager", "compile", "liger", "flash")
 _PACKAGES = {"liger": "liger_kernel", "flash": "flash_attn"}
@@ -25,12 +23,12 @@ def is_installed(peer: str) -> bool:
 def make(name: str, case: Case, device: torch.device) -> Provider | None:
     """None if that library has nothing for the case."""
     if name == "foldnorm":
-        return _ours(case)
+        return image_providers.ours(case, device) if case.is_image_norm else _ours(case)
     if name == "eager":
-        return _eager(case)
+        return image_providers.eager(case, device) if case.is_image_norm else _eager(case)
     if name == "compile":
         # Dynamo keeps compiled code by code object, and gives up on one that sees many shapes.
-        eager: Any = _eager(case)
+        eager: Any = make("eager", case, device)
         eager.__code__ = eager.__code__.replace()
         return torch.compile(eager, dynamic=False, fullgraph=True)
     if device.type != "cuda" or not case.is_norm or len(case.shape) != 2:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from foldnorm.bench.cases import TARGETS
 from foldnorm.bench.measure import MODES, Result
+from foldnorm.bench.suites import TARGETS
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:

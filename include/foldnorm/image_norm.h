@@ -1,0 +1,76 @@
+// GroupNorm and the EvoNorms: normalization, gate and affine step in one operator.
+#pragma once
+
+#include "foldnorm/context.h"
+#include "foldnorm/types.h"
+
+namespace foldnorm {
+
+// A group is some adjacent channels of one sample. An instance is one channel of one sample.
+enum class ImageFormula : std::uint8_t {
+  group_norm,   // gate((x − group mean) / group deviation · weight + bias)
+  evo_norm_s,   // gate(x) / group spread · weight + bias
+  evo_norm_b0,  // x / max(batch deviation, v · x + instance deviation) · weight + bias
+  evo_norm_b1,  // the same with (x + 1) · instance root mean square on the right
+  evo_norm_b2,  // the same with instance root mean square − x
+};
+
+// silu is x · sigmoid(v · x) for evo_norm_s, and has v = 1 otherwise. gelu is the form with erf.
+enum class Gate : std::uint8_t { none, relu, silu, gelu };
+
+// Variances are biased, and eps is under the root. `none` is 1.
+enum class Spread : std::uint8_t { deviation, root_mean_square, none };
+
+// Arrays are indexed by sample, channel and position. Their channels or their positions are
+// adjacent. No size is 0.
+struct ImageNorm {
+  ImageFormula formula = ImageFormula::group_norm;
+  Gate gate = Gate::none;             // not for the B formulas
+  Spread spread = Spread::deviation;  // only for evo_norm_s
+  bool training = true;               // the B formulas: if not, running_var is the batch's variance
+  std::int64_t samples = 0;
+  int channels = 0;
+  std::int64_t positions = 0;
+  int groups = 1;  // divides `channels`, and equals it for the B formulas
+  ConstVolume input = {};
+  ConstVector weight = {};  // absent: 1
+  ConstVector bias = {};    // absent: 0
+  ConstVector v = {};       // absent: 1
+  float eps = 1e-5F;
+};
+
+constexpr bool has_batch_statistics(ImageFormula formula) {
+  return formula >= ImageFormula::evo_norm_b0;
+}
+
+// The floats that a forward pass leaves for its backward pass.
+constexpr std::int64_t statistics_size(const ImageNorm& problem) {
+  if (problem.formula == ImageFormula::evo_norm_s && problem.spread == Spread::none) return 0;
+  return 2 * (problem.samples + (has_batch_statistics(problem.formula) ? 1 : 0)) * problem.groups;
+}
+
+struct ImageNormForward {
+  ImageNorm problem;
+  Volume output = {};           // must not overlap the input
+  float* statistics = nullptr;  // statistics_size() floats, aligned to 8 bytes
+  // The B formulas. Training moves it toward the unbiased variance, if there is one and the batch
+  // has two values or more for each channel.
+  Vector running_var = {};
+  float momentum = 0.1F;
+};
+
+// Each gradient is optional.
+struct ImageNormBackward {
+  ImageNorm problem;
+  const float* statistics = nullptr;
+  ConstVolume grad_output = {};
+  Volume grad_input = {};
+  Vector grad_weight = {};
+  Vector grad_bias = {};
+  Vector grad_v = {};  // needs v
+};
+
+FOLDNORM_DECLARE_OPERATOR(ImageNormForward);
+FOLDNORM_DECLARE_OPERATOR(ImageNormBackward);
+
+}  // namespace foldnorm

@@ -1,0 +1,164 @@
+// LayerNorm and RMSNorm over the channels of planes. A thread takes strips of positions, with all
+// their channels, and a vector has neighbouring positions.
+#pragma once
+
+#include "cpu/arithmetic.h"
+#include "cpu/patches.h"
+
+namespace foldnorm::cpu::FOLDNORM_ISA {
+
+// Calls body(slab, sample, the strip as a patch). RMSNorm takes LayerNorm's steps with a mean of 0.
+template <class Body>
+void for_each_position_strip(const ChannelNorm& problem, const plan::CpuPlan& plan,
+                             ParallelFor parallel_for, const Body& body) {
+  share_out(parallel_for, plan.slabs, plan.slab_rows * plan.layer * problem.channels,
+            [&](Range slabs) {
+              for (std::int64_t slab = slabs.begin; slab < slabs.end; ++slab) {
+                const Range strips = run_of(slab, plan.slab_rows, problem.samples * plan.pieces);
+                for (std::int64_t i = strips.begin; i < strips.end; ++i) {
+                  body(slab, i / plan.pieces,
+                       Patch{{0, problem.channels},
+                             run_of(i % plan.pieces, plan.layer, problem.positions)});
+                }
+              }
+            });
+}
+
+// What fills the last vector is 0.
+struct StripScales {
+  float mean[kCpuLayer] = {};
+  float rstd[kCpuLayer] = {};
+
+  [[nodiscard]] FOLDNORM_INLINE Floats normalize(const float* x, std::int64_t i) const {
+    return (vector_at(x + i) - vector_at(mean + i)) * vector_at(rstd + i);
+  }
+};
+
+inline void channel_norm_forward(const ChannelNormForward& args, const plan::CpuPlan& plan,
+                                 ParallelFor parallel_for, std::byte* /*workspace*/) {
+  using Math = RowNorm<Norm::layer>;
+  const ChannelNorm& problem = args.problem;
+  const auto normalize = [&](std::int64_t /*slab*/, std::int64_t sample, const Patch& strip) {
+    const Sheet input(problem.input, sample, true);
+    const Sheet output(args.output, sample, true);
+    const ColumnMoments moments(input, strip);
+    StripScales scales;
+    for (std::int64_t i = 0; i < strip.columns.size(); ++i) {
+      const RowScale scale =
+          Math::scale(problem.norm == Norm::rms ? about_zero(moments[i]) : moments[i],
+                      inverse_of(problem.channels), args.eps);
+      Math::save(args, sample * problem.positions + strip.columns.begin + i, scale);
+      scales.mean[i] = scale.mean;
+      scales.rstd[i] = scale.rstd;
+    }
+    PatchBuffer buffer;
+    for_each_patch(strip, [&](const Patch& patch) FOLDNORM_LAMBDA {
+      const auto xs = buffer.read(input, patch, Padding::repeat);
+      const auto ys = buffer.room_for(output, patch);
+      for (std::int64_t row = 0; row < patch.rows.size(); ++row) {
+        const int c = static_cast<int>(patch.rows.begin + row);
+        const float weight = Cpu::read(problem.weight, c, kNoWeight);
+        const float bias = Cpu::read(args.bias, c, kNoBias);
+        for (std::int64_t i = 0; i < patch.columns.size(); i += kLanes)
+          put_vector(ys.at(row, i), scales.normalize(xs.at(row, 0), i) * weight + bias);
+      }
+      buffer.write(output, patch);
+    });
+  };
+  for_each_position_strip(problem, plan, parallel_for, normalize);
+}
+
+class ChannelGradient {
+ public:
+  ChannelGradient(const ChannelNormBackward& args, std::int64_t sample, const Patch& strip)
+      : args_(args), sample_(sample), strip_(strip) {
+    const std::int64_t first = sample * args.problem.positions + strip.columns.begin;
+    const std::size_t bytes = strip.columns.size() * sizeof(float);
+    if (args.problem.norm == Norm::layer) std::memcpy(scales_.mean, args.mean + first, bytes);
+    std::memcpy(scales_.rstd, args.rstd + first, bytes);
+  }
+
+  // Sums over each position, and adds to each channel's sums if there are some.
+  void fold(WideSums<2>* of_channels) {
+    visit([&](const Patch& patch, FloatRows<const float> xs, FloatRows<const float> grads) {
+      float sums[2][kCpuLayer] = {};  // of this patch alone, for accuracy
+      for (std::int64_t row = 0; row < patch.rows.size(); ++row) {
+        const float weight = weight_of(patch, row);
+        Sums<2, Floats> of_channel = {};
+        for (std::int64_t i = 0; i < patch.columns.size(); i += kLanes) {
+          const Floats grad = vector_at(grads.at(row, i));
+          const Floats product = grad * scales_.normalize(xs.at(row, 0), i);
+          of_channel = merge(of_channel, {{product, grad}});
+          put_vector(sums[0] + i, vector_at(sums[0] + i) + product * weight);
+          put_vector(sums[1] + i, vector_at(sums[1] + i) + grad * weight);
+        }
+        if (of_channels == nullptr) continue;
+        of_channels[patch.rows.begin + row].add(
+            Sums<2>{{stdx::reduce(of_channel.value[0]), stdx::reduce(of_channel.value[1])}});
+      }
+      const float share = inverse_of(args_.problem.channels);
+      for (int n = 0; n < (args_.problem.norm == Norm::layer ? 2 : 1); ++n) {
+        for (std::int64_t i = 0; i < patch.columns.size(); i += kLanes)
+          put_vector(means_[n] + i, vector_at(means_[n] + i) + vector_at(sums[n] + i) * share);
+      }
+    });
+  }
+
+  void map() {
+    const Sheet result(args_.grad_input, sample_, true);
+    visit([&](const Patch& patch, FloatRows<const float> xs, FloatRows<const float> grads) {
+      const auto results = for_x_.room_for(result, patch);
+      for (std::int64_t row = 0; row < patch.rows.size(); ++row) {
+        const float weight = weight_of(patch, row);
+        for (std::int64_t i = 0; i < patch.columns.size(); i += kLanes) {
+          const Floats centered = vector_at(grads.at(row, i)) * weight - vector_at(means_[1] + i);
+          put_vector(results.at(row, i),
+                     (centered - scales_.normalize(xs.at(row, 0), i) * vector_at(means_[0] + i)) *
+                         vector_at(scales_.rstd + i));
+        }
+      }
+      for_x_.write(result, patch);
+    });
+  }
+
+ private:
+  [[nodiscard]] FOLDNORM_INLINE float weight_of(const Patch& patch, std::int64_t row) const {
+    return Cpu::read(args_.problem.weight, static_cast<int>(patch.rows.begin + row), kNoWeight);
+  }
+
+  template <class Body>
+  FOLDNORM_INLINE void visit(Body body) {
+    for_each_patch(strip_, [&](const Patch& patch) FOLDNORM_LAMBDA {
+      body(patch, for_x_.read({args_.problem.input, sample_, true}, patch, Padding::zeros),
+           for_grad_.read({args_.grad_output, sample_, true}, patch, Padding::zeros));
+    });
+  }
+
+  const ChannelNormBackward& args_;
+  std::int64_t sample_;
+  Patch strip_;
+  StripScales scales_;
+  float means_[2][kCpuLayer] = {};  // of g · z and of g, where g is the gradient times the weight
+  PatchBuffer for_x_;
+  PatchBuffer for_grad_;
+};
+
+inline void channel_norm_backward(const ChannelNormBackward& args, const plan::CpuPlan& plan,
+                                  ParallelFor parallel_for, std::byte* workspace) {
+  const int channels = args.problem.channels;
+  auto* partials = plan.partials_bytes > 0 ? reinterpret_cast<WideSums<2>*>(workspace) : nullptr;
+  if (partials != nullptr) std::memset(workspace, 0, plan.partials_bytes);
+  for_each_position_strip(args.problem, plan, parallel_for,
+                          [&](std::int64_t slab, std::int64_t sample, const Patch& strip) {
+                            ChannelGradient gradient(args, sample, strip);
+                            gradient.fold(partials ? partials + slab * channels : nullptr);
+                            if (args.grad_input.data != nullptr) gradient.map();
+                          });
+  for (int c = 0; partials != nullptr && c < channels; ++c) {
+    const Sums<2> total = wide_total(partials + c, plan.slabs, channels).rounded();
+    Cpu::write(args.grad_weight, c, total.value[0]);
+    Cpu::write(args.grad_bias, c, total.value[1]);
+  }
+}
+
+}  // namespace foldnorm::cpu::FOLDNORM_ISA

@@ -1,0 +1,137 @@
+#include "plan/image_pass.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace foldnorm::plan {
+namespace {
+
+constexpr int kLineBytes = 128;
+
+TileLayout tile_of(const ImageNorm& problem, const ConstVolume& volume, const ImagePass& pass) {
+  if (volume.data == nullptr) return {};
+  const ImageTiling& tiling = pass.tiling;
+  const int along = tiling.walkers * kGrains[pass.grain].positions;
+  return lay_out_tile(
+      {volume.data, size_of(volume.dtype), problem.positions, volume.strides[2], tiling.channels,
+       volume.strides[1], problem.samples, volume.strides[0], tiling.layers},
+      tiling.tile_positions, std::max(kWarp / along, 1), pass.threads);
+}
+
+bool lies_like(const ConstVolume& a, const ConstVolume& b) {
+  const auto gap = static_cast<const char*>(a.data) - static_cast<const char*>(b.data);
+  return size_of(a.dtype) == size_of(b.dtype) && a.strides == b.strides && gap % kPackBytes == 0;
+}
+
+void share_tables(const ImageTraffic& traffic, ImagePass& pass) {
+  ImageTiling& tiling = pass.tiling;
+  const int in_slot = kGrains[pass.grain].channels;
+  const int span = std::min(tiling.channels, tiling.group_channels);
+  tiling.merges_slot = !traffic.is_backward() && span % in_slot == 0;
+  const int merged = tiling.merges_slot ? in_slot : 1;
+  const int run = tiling.slots_first ? in_slot / merged * tiling.walkers : 1;
+  tiling.by_group =
+      Segments::of(tiling.channels / span, span / merged * tiling.walkers, run, pass.threads);
+  tiling.by_channel = Segments::of(tiling.channels, tiling.walkers, run, pass.threads);
+  tiling.mail = Segments::of(tiling.by_group.count, pass.cluster, 1, pass.threads);
+}
+
+void share_rooms(const ImageTraffic& traffic, ImagePass& pass) {
+  ImageTiling& tiling = pass.tiling;
+  ImageRooms& rooms = tiling.rooms;
+  const int stages_bytes = tiling.stages * tiling.stage_bytes();
+  rooms.result = ImageRooms::kUnstaged;
+  if (tiling.step == Step::fold) {  // the table reuses the stages
+    pass.shared_bytes = std::max(stages_bytes, tiling.by_group.bytes());
+    return;
+  }
+  if (tiling.step == Step::whole) {
+    rooms.totals = pass.cluster > 1 ? kPackBytes + tiling.mail.bytes() : 0;
+    rooms.table = rooms.totals + tiling.by_group.count * kStatisticBytes;
+    rooms.stages = rooms.table + tiling.by_group.bytes();
+  }
+  pass.shared_bytes = rooms.stages + stages_bytes;
+
+  // Stores from registers must fill cache lines, or those of a whole layer.
+  const Grain grain = kGrains[pass.grain];
+  const int adjacent = tiling.walkers * grain.positions * size_of(traffic.result.dtype);
+  if (traffic.result.data == nullptr || grain.channels > 1 ||
+      (grain.positions > 1 && adjacent >= kLineBytes)) {
+    return;
+  }
+  if (lies_like(traffic.problem.input, traffic.result)) {
+    rooms.result = ImageRooms::kInPlace;
+  } else {
+    rooms.result = pass.shared_bytes;
+    pass.shared_bytes += tiling.result.shared_bytes;
+  }
+}
+
+}  // namespace
+
+bool has_aligned_fours(const ConstVolume& volume, int dimension) {
+  const auto start = reinterpret_cast<std::intptr_t>(volume.data) / size_of(volume.dtype);
+  return volume.data == nullptr ||
+         (volume.strides[dimension] == 1 &&
+          (start | volume.strides[0] | volume.strides[3 - dimension]) % 4 == 0);
+}
+
+int ImageTraffic::grain(int channels) const {
+  const int dimension = is_planar() ? 2 : 1;
+  const bool takes_fours = (is_planar() ? problem.positions : channels) % 4 == 0 &&
+                           has_aligned_fours(problem.input, dimension) &&
+                           has_aligned_fours(incoming, dimension) &&
+                           has_aligned_fours(result, dimension);
+  return !takes_fours ? 0 : is_planar() ? 1 : 2;
+}
+
+ImagePass image_pass(const ImageTraffic& traffic, const ImageCut& cut) {
+  const ImageNorm& problem = traffic.problem;
+  const Grain grain = kGrains[cut.grain];
+  const int group = traffic.group_channels();
+  require(problem.channels % cut.channels == 0 &&
+              (cut.channels % group == 0 || (group % cut.channels == 0 && cut.step != Step::whole)),
+          "a layer is whole groups, or an equal part of one that is split");
+  require(cut.tile_positions % grain.positions == 0, "a tile is whole grains");
+  const std::int64_t tiles = ceil_div(problem.positions, cut.tile_positions);
+  const std::int64_t pieces = ceil_div(tiles, cut.piece_tiles);
+  const int layers = problem.channels / cut.channels;
+  const std::int64_t blocks = ceil_div(problem.samples, cut.turns) * layers * pieces;
+  require(std::max(tiles, blocks) <= std::numeric_limits<std::int32_t>::max(),
+          "too many blocks for one grid");
+
+  const int slots = cut.channels / grain.channels;
+  ImagePass pass = {
+      .tiling = {.step = cut.step,
+                 .channels = cut.channels,
+                 .layers = layers,
+                 .slots = slots,
+                 .walkers = cut.walkers,
+                 .slots_first = !traffic.is_planar(),
+                 .inner = SmallDivisor(traffic.is_planar() ? cut.walkers : slots),
+                 .group_channels = group,
+                 .group_of_channel = group < cut.channels ? SmallDivisor(group) : SmallDivisor(),
+                 .tile_positions = cut.tile_positions,
+                 .last_positions =
+                     static_cast<int>(problem.positions - (tiles - 1) * cut.tile_positions),
+                 .tiles = static_cast<unsigned>(tiles),
+                 .piece_tiles = cut.piece_tiles,
+                 .pieces = static_cast<int>(pieces),
+                 .stages = std::min(cut.stages, cut.piece_tiles),
+                 .turns = cut.turns},
+      .grain = cut.grain,
+      .threads = round_up(slots * cut.walkers, kWarp),
+      .cluster = cut.step == Step::whole ? static_cast<int>(pieces) : 1,
+      .blocks = static_cast<unsigned>(blocks)};
+  require(pass.threads <= kMaxImageThreads, "too many threads for this kernel");
+  require(cut.turns == 1 || (cut.step == Step::whole && pieces == 1),
+          "only a block that has all positions takes turns");
+  pass.tiling.input = tile_of(problem, problem.input, pass);
+  pass.tiling.incoming = tile_of(problem, traffic.incoming, pass);
+  pass.tiling.result = tile_of(problem, traffic.result, pass);
+  share_tables(traffic, pass);
+  share_rooms(traffic, pass);
+  return pass;
+}
+
+}  // namespace foldnorm::plan

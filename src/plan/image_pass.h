@@ -1,0 +1,41 @@
+// Turns the choices of an image norm's plan into a complete, checked launch. No tuning lives here.
+#pragma once
+
+#include "plan/image_norm.h"
+
+namespace foldnorm::plan {
+
+// What a pass over the images reads and writes.
+struct ImageTraffic {
+  const ImageNorm& problem;
+  ConstVolume incoming;  // absent in a forward pass
+  ConstVolume result;    // may be absent
+
+  [[nodiscard]] bool is_backward() const { return incoming.data != nullptr; }
+  [[nodiscard]] bool is_planar() const { return foldnorm::is_planar(problem); }
+  [[nodiscard]] int group_channels() const { return problem.channels / problem.groups; }
+  [[nodiscard]] int loaded_bytes() const {  // for each element
+    return size_of(problem.input.dtype) + (is_backward() ? size_of(incoming.dtype) : 0);
+  }
+  // The grain for layers of that many channels, as an index into kGrains.
+  [[nodiscard]] int grain(int channels) const;
+};
+
+struct ImageCut {
+  Step step;
+  int grain;
+  int channels;
+  int walkers;
+  int tile_positions;
+  int piece_tiles;
+  int stages;
+  int turns = 1;
+};
+
+// Whether four elements along dimension 1 or 2 can always be taken in one access. True if absent.
+bool has_aligned_fours(const ConstVolume& volume, int dimension);
+
+// Its shared memory and its cluster may still be too large for the card.
+ImagePass image_pass(const ImageTraffic& traffic, const ImageCut& cut);
+
+}  // namespace foldnorm::plan

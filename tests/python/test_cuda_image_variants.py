@@ -1,0 +1,109 @@
+"""Forces the image and channel norms' kernels. `make sanitize` runs these tests."""
+
+import pytest
+import torch
+from image_oracle import check_image, check_module, make_image, make_module
+from oracle import shifted
+from test_cuda_variants import assert_followed
+
+import foldnorm
+
+pytestmark = pytest.mark.cuda
+
+# (an image's height and width, channels-last, the grain that it gets)
+GRAINS = {
+    "along": ((20, 22), False, "grain=1x4"),
+    "across": ((19, 23), True, "grain=4x1"),
+    "single planes": ((19, 23), False, "grain=1x1"),
+    "single rows": ((19, 23), True, "grain=1x1 general=1"),
+}
+CUTS = {
+    "block": "split=0 channels=12 pieces=1 rounds=1",
+    "streaming block": "split=0 channels=24 pieces=1 rounds=5 stages=2",
+    "cluster": "split=0 channels=12 pieces=3 rounds=1",
+    "streaming cluster": "split=0 channels=12 pieces=2 rounds=4 stages=3",
+    "split": "split=1 channels=12",
+    "split stream": "split=1 channels=4 stages=1",
+}
+DTYPES = {"gn silu": torch.float16, "S0": torch.bfloat16, "B0 eval": torch.float32}
+
+
+@pytest.mark.parametrize("formula", DTYPES)
+@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("grain", GRAINS)
+def test_image_cuts(grain, cut, formula):
+    size, last, words = GRAINS[grain]
+    expected, *forced = words.split()
+    with foldnorm.plans.watch(*[" ".join([CUTS[cut], "threads=64 tile=1", *forced])] * 2) as plans:
+        check_image(
+            formula,
+            (2, 24, *size),
+            2 if cut == "split stream" else 4,
+            DTYPES[formula],
+            "cuda",
+            last,
+        )
+    assert len(plans) == 2
+    for plan in plans:
+        assert_followed(plan, "image", expected, *CUTS[cut].split())
+
+
+@pytest.mark.parametrize("hopper", [0, 1])
+@pytest.mark.parametrize("grain", GRAINS)
+def test_batch_statistics(grain, hopper):
+    size, last, words = GRAINS[grain]
+    expected, *forced = words.split()
+    with foldnorm.plans.watch(*[" ".join([f"tile=1 hopper={hopper}", *forced])] * 2) as plans:
+        check_image("B0", (3, 8, *size), 1, torch.bfloat16, "cuda", last)
+    for plan in plans:
+        assert_followed(plan, expected, "split=1")
+
+
+@pytest.mark.parametrize("frozen", [["x"], ["weight", "bias", "v"]], ids=["input", "parameters"])
+@pytest.mark.parametrize("cut", ["cluster", "split"])
+def test_frozen_parts(cut, frozen):
+    with foldnorm.plans.watch(backward=CUTS[cut]) as plans:
+        check_image("S0", (2, 24, 20, 22), 4, torch.float32, "cuda", frozen=frozen)
+    assert_followed(plans[1], *CUTS[cut].split())
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_turns(last):
+    with foldnorm.plans.watch(backward="turns=3") as plans:
+        check_image("gn gelu", (7, 24, 3, 3), 4, torch.float32, "cuda", last)
+    assert_followed(plans[1], "turns=3")
+
+
+@pytest.mark.parametrize(
+    ("size", "offset", "result"),
+    [
+        ((7, 7), 0, "in-place"),
+        ((7, 7), 1, "staged"),
+        ((6, 6), 4, "staged"),
+        ((64, 64), 0, "direct"),
+    ],
+)
+def test_where_results_go(size, offset, result):
+    x = shifted(make_image((2, 16, *size), torch.float16, "cuda"), offset)
+    with foldnorm.plans.watch() as plans:
+        check_module("S2", make_module("S2", 16, 8, x.dtype, "cuda"), x)
+    for plan in plans:
+        assert_followed(plan, f"result={result}")
+
+
+@pytest.mark.parametrize("formula", ["layer", "rms"])
+@pytest.mark.parametrize(
+    ("size", "run", "words"),
+    [
+        ((14, 14), 4, "tile=4 turns=1"),
+        ((14, 14), 4, "tile=4 threads=64 turns=3"),
+        ((6, 6), 4, "tile=64 turns=1"),
+        ((7, 7), 1, "tile=64 turns=3"),
+        ((9, 11), 1, "tile=2 threads=96 turns=1"),
+    ],
+)
+def test_channel_tiles(size, run, words, formula, dtype):
+    with foldnorm.plans.watch(words, words) as plans:
+        check_image(formula, (3, 37, *size), 1, dtype, "cuda")
+    assert_followed(plans[0], "channels", f"run={run}")
+    assert_followed(plans[1], "channels", f"run={run}", words.split()[-1])

@@ -1,0 +1,125 @@
+// The image norms in ordinary ATen operators: for float64, other devices, torch.func, activations
+// that are not fused, and forward and higher derivatives.
+#pragma once
+
+#include "foldnorm/image_norm.h"
+#include "operators.h"
+
+namespace foldnorm::binding {
+
+struct ImageOptions {
+  ImageFormula formula;
+  Gate gate = Gate::none;
+  Spread spread = Spread::deviation;
+  bool training = true;
+  std::int64_t groups = 0;  // 0: one for each channel
+
+  [[nodiscard]] std::array<std::int64_t, 5> as_list() const {
+    return {static_cast<int>(formula), static_cast<int>(gate), static_cast<int>(spread),
+            training ? 1 : 0, groups};
+  }
+
+  static ImageOptions from_list(at::IntArrayRef list) {
+    return {static_cast<ImageFormula>(list.at(0)), static_cast<Gate>(list.at(1)),
+            static_cast<Spread>(list.at(2)), list.at(3) != 0, list.at(4)};
+  }
+
+  [[nodiscard]] c10::SymInt groups_of(const Tensor& input) const {
+    return groups == 0 ? input.sym_size(1) : c10::SymInt(groups);
+  }
+};
+
+struct ImageOperands {
+  Tensor input;
+  MaybeTensor weight;
+  MaybeTensor bias;
+  MaybeTensor v;
+};
+
+// The result keeps the input's layout, but torch.func's wrappers know only the contiguous one.
+inline Tensor laid_out_like(const Tensor& result, const Tensor& input) {
+  if (input.suggest_memory_format() == at::MemoryFormat::Contiguous) return result.contiguous();
+  return result.movedim(1, -1).contiguous().movedim(-1, 1);
+}
+
+class CompositeImageNorm {
+ public:
+  CompositeImageNorm(const ImageOperands& operands, const ImageOptions& options, double eps)
+      : operands_(operands), options_(options), eps_(eps), x_(in_groups(operands.input)) {}
+
+  // Biased, for each channel.
+  [[nodiscard]] Tensor batch_variance() const {
+    return centered({0, 3}).square().mean(at::IntArrayRef{0, 3});
+  }
+
+  // `floor` is the batch's deviation, for the B formulas. `gated` replaces the gate of evo_norm_s.
+  [[nodiscard]] Tensor output(const MaybeTensor& floor, const MaybeTensor& gated = {}) const {
+    Tensor result;
+    if (options_.formula == ImageFormula::group_norm) {
+      const Tensor deviations = centered({2, 3});
+      result = gate(affine(deviations / root_mean_square(deviations)));
+    } else if (options_.formula == ImageFormula::evo_norm_s) {
+      result = present(gated) ? in_groups(*gated) : gate(x_);
+      if (options_.spread != Spread::none)
+        result =
+            result / root_mean_square(options_.spread == Spread::deviation ? centered({2, 3}) : x_);
+      result = affine(result);
+    } else {
+      result = affine(x_ / at::maximum(by_channel(floor.value()), right_of_maximum()));
+    }
+    return laid_out_like(result.reshape_symint(operands_.input.sym_sizes()), operands_.input);
+  }
+
+ private:
+  // As (sample, group, channel in it, position).
+  [[nodiscard]] Tensor in_groups(const Tensor& tensor) const {
+    const c10::SymInt groups = options_.groups_of(tensor);
+    return tensor.to(working_dtype(operands_.input))
+        .reshape_symint({tensor.sym_size(0), groups,
+                         options_.groups == 0 ? 1 : tensor.sym_size(1) / groups,
+                         c10::multiply_integers(tensor.sym_sizes().slice(2))});
+  }
+
+  [[nodiscard]] Tensor by_channel(const Tensor& values) const {
+    return values.to(x_.scalar_type()).reshape_symint({x_.sym_size(1), x_.sym_size(2), 1});
+  }
+
+  // Centring twice removes what rounding left of the mean, so a constant group gives zeros.
+  [[nodiscard]] Tensor centered(at::IntArrayRef dims) const {
+    const Tensor nearly = x_ - x_.detach().mean(dims, true);
+    return nearly - nearly.mean(dims, true);
+  }
+
+  [[nodiscard]] Tensor root_mean_square(const Tensor& values) const {
+    return (values.square().mean({2, 3}, true) + eps_).sqrt();
+  }
+
+  [[nodiscard]] Tensor times(const Tensor& values, const MaybeTensor& factor) const {
+    return present(factor) ? values * by_channel(*factor) : values;
+  }
+
+  [[nodiscard]] Tensor affine(const Tensor& values) const {
+    const Tensor scaled = times(values, operands_.weight);
+    return present(operands_.bias) ? scaled + by_channel(*operands_.bias) : scaled;
+  }
+
+  [[nodiscard]] Tensor gate(const Tensor& values) const {
+    if (options_.gate == Gate::silu) return values * times(values, operands_.v).sigmoid();
+    if (options_.gate == Gate::relu) return values.relu();
+    return options_.gate == Gate::gelu ? at::gelu(values) : values;
+  }
+
+  [[nodiscard]] Tensor right_of_maximum() const {
+    if (options_.formula == ImageFormula::evo_norm_b0)
+      return times(x_, operands_.v) + root_mean_square(centered({2, 3}));
+    if (options_.formula == ImageFormula::evo_norm_b1) return (x_ + 1) * root_mean_square(x_);
+    return root_mean_square(x_) - x_;
+  }
+
+  const ImageOperands& operands_;
+  ImageOptions options_;
+  double eps_;
+  Tensor x_;
+};
+
+}  // namespace foldnorm::binding
