@@ -27,7 +27,7 @@ add_library(foldnorm_plan OBJECT src/plan/cpu.cpp src/plan/forced.cpp src/plan/g
             src/plan/row_pass.cpp src/plan/tanimoto.cpp src/plan/column_tanimoto.cpp
             src/plan/exact_tanimoto.cpp src/plan/overlap_loss.cpp src/plan/tile.cpp
             src/plan/channel_norm.cpp src/plan/image_norm.cpp src/plan/image_pass.cpp
-            src/plan/segments.cpp)
+            src/plan/image_cuts.cpp src/plan/segments.cpp)
 target_include_directories(foldnorm_plan PUBLIC include)
 
 add_library(foldnorm SHARED src/api/checks.cpp src/api/entry_points.cpp src/cpu/choose.cpp

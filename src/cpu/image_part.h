@@ -213,8 +213,9 @@ class ImagePart {
         for (std::int64_t i = 0; i < line.vectors; ++i) {
           const Floats value = vector_at(x.next());
           if constexpr (kBackward) {
-            put_vector(to.next(), Family::template input_gradient<Cpu, kGate>(
-                                      terms, value, vector_at(grad.next())));
+            put_vector(to.next(), input_gradient(terms, value,
+                                                 through_gate<Family, Cpu, kGate>(
+                                                     terms, value, vector_at(grad.next()))));
           } else {
             put_vector(to.next(), Family::template output<Cpu, kGate>(terms, value));
           }

@@ -5,6 +5,14 @@
 
 namespace foldnorm::cuda {
 
+// An index into a vector whose aligned runs of four are each read in one access.
+struct OneOfFour {
+  int first;
+  int j;
+
+  __device__ operator int() const { return first + j; }  // NOLINT(google-explicit-constructor)
+};
+
 // The functions are within two units in the last place. A result below 1e-38 becomes 0.
 struct Gpu {
   static __device__ __forceinline__ float select(bool holds, float chosen, float otherwise) {
@@ -35,10 +43,28 @@ struct Gpu {
         "  setp.eq.s32 wide, %2, 4; setp.eq.s32 narrow, %2, 2;"
         "  @wide ld.global.f32 %0, [%3]; @narrow ld.global.u16 %1, [%3]; }"
         : "+f"(absent), "+h"(half)
-        : "r"(size), "l"(static_cast<const char*>(vector.data) + std::int64_t{i} * size));
+        : "r"(size), "l"(address_of(vector, i, size)));
     const float widened = vector.dtype == DType::float16 ? Pack<DType::float16, 2>{{half}}[0]
                                                          : Pack<DType::bfloat16, 2>{{half}}[0];
     return size == 2 ? widened : absent;
+  }
+
+  static __device__ __forceinline__ float read(const ConstVector& vector, OneOfFour i,
+                                               float absent) {
+    const int size = vector.data != nullptr ? size_of(vector.dtype) : 0;
+    float wide[] = {absent, absent, absent, absent};
+    std::uint32_t low = 0;
+    std::uint32_t high = 0;
+    asm("{ .reg .pred wide, narrow;"
+        "  setp.eq.s32 wide, %6, 4; setp.eq.s32 narrow, %6, 2;"
+        "  @wide ld.global.v4.f32 {%0, %1, %2, %3}, [%7]; @narrow ld.global.v2.u32 {%4, %5}, [%7]; "
+        "}"
+        : "+f"(wide[0]), "+f"(wide[1]), "+f"(wide[2]), "+f"(wide[3]), "+r"(low), "+r"(high)
+        : "r"(size), "l"(address_of(vector, i.first, size)));
+    const float widened = vector.dtype == DType::float16
+                              ? Pack<DType::float16, 4>{{low, high}}[i.j]
+                              : Pack<DType::bfloat16, 4>{{low, high}}[i.j];
+    return size == 2 ? widened : wide[i.j];
   }
 
   static __device__ __forceinline__ void write(const Vector& vector, int i, float value) {
@@ -49,6 +75,11 @@ struct Gpu {
 
  private:
   static constexpr float kLog2OfE = 1.44269504F;
+
+  static __device__ __forceinline__ const char* address_of(const ConstVector& vector, unsigned i,
+                                                           unsigned size) {
+    return static_cast<const char*>(vector.data) + std::uint64_t{i} * size;
+  }
 
   static __device__ __forceinline__ float power_of_two(float x) {
     float result;

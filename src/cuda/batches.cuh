@@ -10,7 +10,6 @@ namespace foldnorm::cuda {
 
 template <int B, int R>
 struct Batch {
-  static constexpr int kRuns = B;
   float value[B][R];
 
   // From shared memory, `step` bytes apart.
@@ -51,6 +50,15 @@ __device__ __forceinline__ void for_each_batch(int first, int step, int end, Bod
 template <int N>
 class RunningMoments {
  public:
+  RunningMoments() = default;
+
+  // From the sums of deviations from a pivot, and of their squares.
+  __device__ __forceinline__ RunningMoments(float count, const float (&pivots)[N],
+                                            const float (&sums)[N], const float (&squares)[N]) {
+    unrolled<N>([&](int j) { mean_[j] = pivots[j]; });
+    add(count, sums, squares);
+  }
+
   template <int B, int R>
   __device__ __forceinline__ void add(const Batch<B, R>& batch) {
     constexpr int kChains = N == 1 && B > 1 ? 2 : N;
@@ -68,13 +76,7 @@ class RunningMoments {
       sums[0] += sums[1];
       squares[0] += squares[1];
     }
-    count_ += B * R / N;
-    const float share = divide_by_count(1, count_);
-    unrolled<N>([&](int j) {
-      const float move = sums[j] * share;
-      mean_[j] += move;
-      squared_deviations_[j] += multiply_add(-move, sums[j], squares[j]);
-    });
+    add(B * R / N, sums, squares);
   }
 
   __device__ __forceinline__ Moments operator[](int j) const {
@@ -92,6 +94,16 @@ class RunningMoments {
   }
 
  private:
+  __device__ __forceinline__ void add(float count, const float* sums, const float* squares) {
+    count_ += count;
+    const float share = divide_by_count(1, count_);
+    unrolled<N>([&](int j) {
+      const float move = sums[j] * share;
+      mean_[j] += move;
+      squared_deviations_[j] += multiply_add(-move, sums[j], squares[j]);
+    });
+  }
+
   float count_ = 0;
   float mean_[N] = {};
   float squared_deviations_[N] = {};

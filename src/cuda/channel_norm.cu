@@ -26,7 +26,7 @@ class ChannelTile {
     const unsigned tile = index - sample_ * tiling.tiles;
     first_position_ = std::int64_t{tile} * tiling.tile_positions;
     positions = tile + 1 == tiling.tiles ? tiling.last_positions : tiling.tile_positions;
-    walker_ = static_cast<int>(threadIdx.x) / tiling.by_slots;
+    walker_ = threadIdx.x / tiling.by_slots;
     position = (threadIdx.x - walker_ * tiling.slots) * R;
   }
 

@@ -1,4 +1,4 @@
-#include "cuda/image_block.cuh"
+#include "cuda/image_launch.cuh"
 
 namespace foldnorm::cuda {
 namespace {
@@ -13,81 +13,80 @@ struct Totals {
   Total* channels;
 };
 
-// `partials` is null if nobody needs each channel's sums.
-template <class Family, int kGrain>
-__global__ void __maxnreg__(plan::kGrains[kGrain].backward_registers)
-    image_backward(const __grid_constant__ Math<Family> math,
-                   const __grid_constant__ ImageTiling tiling, Total* partials, Totals totals) {
-  using Block = ImageBlock<kGrain, true>;
-  constexpr int N = Block::kChannels;
+template <class Piece, class Family>
+__device__ __forceinline__ void differentiate(const Math<Family>& math,
+                                              const typename Piece::Block& block,
+                                              bool is_first_turn, Total* partials, Totals totals) {
+  constexpr int N = Piece::Block::kChannels;
   const ImageNormBackward& args = math.args;
   const ImageNorm& problem = args.problem;
-  const DType dtype = problem.input.dtype;
-  if (tiling.step != Step::map) let_next_kernel_start();
-  Block block(tiling);
+  const ImageTiling& tiling = block.tiling;
+  const bool maps = tiling.step != Step::fold && args.grad_input.data != nullptr;
+  Piece piece(block, problem.input, args.grad_output);
+  block.enter_cluster();
+  const std::int64_t first_group = block.first_group(problem.groups);
+  GroupScale groups[N];
+  ChannelTerms<float> terms[N];
+  unrolled<N>([&](int j) { groups[j] = math.saved(first_group + block.group_in_layer(j)); });
+  unrolled<N>(
+      [&](int j) { terms[j] = math.in_group(math.parameters(block.channel(j)), groups[j]); });
 
-#pragma unroll 1
-  for (int turn = 0; turn < tiling.turns && block.sample < problem.samples;
-       ++turn, ++block.sample) {
-    if (turn > 0) __syncthreads();
-    block.start_loading();
-    const std::int64_t first_group = block.first_group(problem.groups);
-    ChannelTerms<float> terms[N];
-    unrolled<N>([&](int j) {
-      terms[j] = math.in_group(math.parameters(block.channel(j)),
-                               math.saved(first_group + block.group_in_layer(j)));
+  Sums<4> sums[N] = {};
+  if (Piece::kHolds || tiling.step != Step::map) {
+    piece.template fold<Family::kHasGate>(problem.gate, [&](auto gate, int j, float x, float grad) {
+      return Family::template add_gradient<Gpu, decltype(gate)::value>(sums[j], terms[j], x, grad);
     });
-
-    if (tiling.step == Step::map) {
-      await_previous_kernel();
+  }
+  if (tiling.step == Step::map) {
+    await_previous_kernel();
+    unrolled<N>([&](int j) {
+      const int channel = block.channel(j);
+      terms[j] =
+          math.pulled(terms[j], channel, totals.groups[first_group + block.group_in_layer(j)].entry,
+                      joins_samples(problem) ? totals.channels[channel].entry : Sums<4>{});
+    });
+  } else {
+    block.template fill_table<N>(
+        [&](int j) { return Family::completed(sums[j], terms[j], problem.formula); });
+    if (maps) {
+      block.template join<Sums<4>>([](int /*group*/, const Sums<4>& total) { return total; });
       unrolled<N>([&](int j) {
-        const int channel = block.channel(j);
-        terms[j] = math.pulled(terms[j], channel,
-                               totals.groups[first_group + block.group_in_layer(j)].entry,
-                               joins_samples(problem) ? totals.channels[channel].entry : Sums<4>{});
+        terms[j] = math.pulled(terms[j], block.channel(j), block.template total<Sums<4>>(j), {});
       });
     } else {
-      Sums<4> sums[N] = {};
-      block.fold(dtype, args.grad_output.dtype, [&](const auto& x, const auto& grad) {
-        with_gate<Family::kHasGate>(problem.gate, [&](auto gate) {
-          x.for_each([&](int k, int j) {
-            Family::template add_gradient<Gpu, decltype(gate)::value>(
-                sums[j % N], terms[j % N], x.value[k][j], grad.value[k][j]);
-          });
-        });
-      });
-      block.template fill_table<N>(
-          [&](int j) { return Family::completed(sums[j], terms[j], problem.formula); });
-      if (tiling.step == Step::whole && args.grad_input.data != nullptr) {
-        block.template join<Sums<4>>([](int /*group*/, const Sums<4>& total) { return total; });
-        unrolled<N>([&](int j) {
-          terms[j] = math.pulled(terms[j], block.channel(j), block.template total<Sums<4>>(j), {});
-        });
-      } else if (block.is_cluster()) {
-        await_open_mailboxes();
-      }
+      block.leave_cluster();
     }
+  }
 
-    if (tiling.step != Step::fold && args.grad_input.data != nullptr) {
-      block.map(dtype, args.grad_output.dtype, args.grad_input, [&](auto& x, const auto& grad) {
-        with_gate<Family::kHasGate>(problem.gate, [&](auto gate) {
-          x.for_each([&](int k, int j) {
-            x.value[k][j] = Family::template input_gradient<Gpu, decltype(gate)::value>(
-                terms[j % N], x.value[k][j], grad.value[k][j]);
-          });
-        });
+  if (maps) {
+    piece.template map<Family::kHasGate>(
+        problem.gate, args.grad_input,
+        [&](auto gate, int j, float x, float grad) {
+          return through_gate<Family, Gpu, decltype(gate)::value>(terms[j], x, grad);
+        },
+        [&](int j, float x, float gated) { return input_gradient(terms[j], x, gated); });
+  }
+  if (tiling.step == Step::map || partials == nullptr) return;
+  Total* own = partials + block.first_partial(tiling.channels);
+  fold_segments<Sums<4>>(
+      block.table(), tiling.by_channel, [&](int channel, int lane, const Sums<4>& total) {
+        if (lane != 0) return;
+        own[channel] = {is_first_turn ? total : merge(own[channel].entry, total)};
       });
-    }
+}
 
-    if (tiling.step != Step::map && partials != nullptr) {
-      Total* own =
-          partials + (block.partials_row * tiling.layers + block.layer()) * tiling.channels;
-      fold_segments<Sums<4>>(
-          block.table(), tiling.by_channel, [&](int channel, int lane, const Sums<4>& total) {
-            if (lane != 0) return;
-            own[channel] = {turn == 0 ? total : merge(own[channel].entry, total)};
-          });
-    }
+// `partials` is null if nobody needs each channel's sums.
+template <class Family, class Piece>
+__global__ void __maxnreg__(Piece::kRegisters)
+    image_backward(const __grid_constant__ Math<Family> math,
+                   const __grid_constant__ ImageTiling tiling, Total* partials, Totals totals) {
+  if (tiling.step != Step::map) let_next_kernel_start();
+  typename Piece::Block block(tiling);
+#pragma unroll 1
+  for (unsigned turn = 0;; __syncthreads()) {
+    differentiate<Piece>(math, block, turn == 0, partials, totals);
+    if (Piece::kHolds || ++turn == tiling.turns || ++block.sample == math.args.problem.samples)
+      return;
   }
 }
 
@@ -115,10 +114,11 @@ void run(const ImageNormBackward& args, const plan::ImagePlan& plan, const Conte
   with_family(args.problem.formula, [&]<class Family>(Family) {
     const Math<Family> math(args);
     const auto launch_pass = [&](const plan::ImagePass& pass, bool overlaps) {
-      with_image_kernel(pass, overlaps, [&](auto grain, const Launch& shape) {
-        launch<image_backward<Family, decltype(grain)::value>>(shape, context, math, pass.tiling,
-                                                               partials, totals);
-      });
+      with_piece<true>(pass, args.problem.input.dtype, overlaps,
+                       [&](auto piece, const Launch& shape) {
+                         launch<image_backward<Family, typename decltype(piece)::type>>(
+                             shape, context, math, pass.tiling, partials, totals);
+                       });
     };
     if (plan.first) launch_pass(*plan.first, false);
     launch_merge(partials, plan.merge, KeepTotals<Family>{math, totals}, plan.overlaps_launches,

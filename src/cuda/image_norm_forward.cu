@@ -1,4 +1,4 @@
-#include "cuda/image_block.cuh"
+#include "cuda/image_launch.cuh"
 
 namespace foldnorm::cuda {
 namespace {
@@ -6,36 +6,34 @@ namespace {
 template <class Family>
 using Math = ImageMath<Family, Gpu, ImageNormForward>;
 
-template <class Family, int kGrain>
-__global__ void __maxnreg__(plan::kGrains[kGrain].forward_registers)
+template <class Family, class Piece>
+__global__ void __maxnreg__(Piece::kRegisters)
     image_forward(const __grid_constant__ Math<Family> math,
                   const __grid_constant__ ImageTiling tiling, Partial<Moments>* partials) {
-  using Block = ImageBlock<kGrain, false>;
-  constexpr int N = Block::kChannels;
+  constexpr int N = Piece::Block::kChannels;
   const ImageNorm& problem = math.args.problem;
-  const DType dtype = problem.input.dtype;
+  const typename Piece::Block block(tiling);
+  Piece piece(block, problem.input, problem.input);
+  block.enter_cluster();
   if (tiling.step == Step::fold) let_next_kernel_start();
-  const Block block(tiling);
-  block.start_loading();
   const std::int64_t first_group = block.first_group(problem.groups);
   if (tiling.step == Step::map) await_previous_kernel();
 
   ChannelTerms<float> terms[N];
   GroupScale groups[N];
+  if (tiling.step == Step::map)
+    unrolled<N>([&](int j) { groups[j] = math.saved(first_group + block.group_in_layer(j)); });
   if (tiling.step != Step::fold)
     unrolled<N>([&](int j) { terms[j] = math.parameters(block.channel(j)); });
-  if (tiling.step == Step::map) {
-    unrolled<N>([&](int j) { groups[j] = math.saved(first_group + block.group_in_layer(j)); });
-  } else {
-    RunningMoments<N> moments;
-    block.fold(dtype, dtype, [&](const auto& x, const auto&) { moments.add(x); });
+  if (tiling.step != Step::map) {
+    const auto moments = piece.moments();
     if (N == 1 || tiling.merges_slot) {
       block.template fill_table<1>([&](int) { return moments.merged(); });
     } else {
       block.template fill_table<N>([&](int j) { return moments[j]; });
     }
     if (tiling.step == Step::fold) {
-      partials += (block.partials_row * tiling.layers + block.layer()) * tiling.by_group.count;
+      partials += block.first_partial(tiling.by_group.count);
       return fold_segments<Moments>(block.table(), tiling.by_group,
                                     [&](int segment, int lane, const Moments& total) {
                                       if (lane == 0) partials[segment] = {total};
@@ -50,14 +48,12 @@ __global__ void __maxnreg__(plan::kGrains[kGrain].forward_registers)
   }
 
   unrolled<N>([&](int j) { terms[j] = math.in_group(terms[j], groups[j]); });
-  block.map(dtype, dtype, math.args.output, [&](auto& x, const auto&) {
-    with_gate<Family::kHasGate>(problem.gate, [&](auto gate) {
-      x.for_each([&](int k, int j) {
-        x.value[k][j] =
-            Family::template output<Gpu, decltype(gate)::value>(terms[j % N], x.value[k][j]);
-      });
-    });
-  });
+  piece.template map<Family::kHasGate>(
+      problem.gate, math.args.output,
+      [&](auto gate, int j, float x, float /*grad*/) {
+        return Family::template output<Gpu, decltype(gate)::value>(terms[j], x);
+      },
+      [](int /*j*/, float /*x*/, float output) { return output; });
 }
 
 template <class Family>
@@ -81,10 +77,11 @@ void run(const ImageNormForward& args, const plan::ImagePlan& plan, const Contex
   with_family(args.problem.formula, [&]<class Family>(Family) {
     const Math<Family> math(args);
     const auto launch_pass = [&](const plan::ImagePass& pass, bool overlaps) {
-      with_image_kernel(pass, overlaps, [&](auto grain, const Launch& shape) {
-        launch<image_forward<Family, decltype(grain)::value>>(shape, context, math, pass.tiling,
-                                                              partials);
-      });
+      with_piece<false>(pass, args.problem.input.dtype, overlaps,
+                        [&](auto piece, const Launch& shape) {
+                          launch<image_forward<Family, typename decltype(piece)::type>>(
+                              shape, context, math, pass.tiling, partials);
+                        });
     };
     if (plan.first) launch_pass(*plan.first, false);
     launch_merge(partials, plan.merge, SaveStatistics<Family>{math}, plan.overlaps_launches,

@@ -87,6 +87,12 @@ struct Pack {
     return pack;
   }
 
+  // For a pointer whose origin the compiler cannot see.
+  static __device__ __forceinline__ Pack load_global(const void* from) {
+    __builtin_assume(__isGlobal(from));
+    return load(from);
+  }
+
   // For global memory that is read once: it leaves L1 to the parameters.
   static __device__ __forceinline__ Pack stream(const void* from) {
     static_assert(kBytes == kPackBytes);

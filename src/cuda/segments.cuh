@@ -11,8 +11,8 @@ namespace foldnorm::cuda {
 
 using plan::Segments;
 
-__device__ __forceinline__ int operator/(int number, plan::SmallDivisor divisor) {
-  return static_cast<int>(__umulhi(2 * number, divisor.inverse));
+__device__ __forceinline__ unsigned operator/(unsigned number, plan::Divisor divisor) {
+  return (__umulhi(number, divisor.magic) + number) >> divisor.shift;
 }
 
 template <int N>
@@ -23,6 +23,23 @@ __device__ __forceinline__ Sums<N> merge_any(const Sums<N>& a, const Sums<N>& b)
 __device__ __forceinline__ Moments merge_any(Moments a, const Moments& b) {
   if (a.count == 0) a.mean = b.mean;
   return merge(a, b);
+}
+
+// Merges get(i) for i from `first` by `step` below `end`, with four on their way at a time.
+template <class Entry, class Get>
+__device__ __forceinline__ Entry merge_range(unsigned first, unsigned step, unsigned end, Get get) {
+  if (first + step >= end) return first < end ? get(first) : Entry{};
+  Entry total = {};
+#pragma unroll 1
+  for (; first < end; first += 4 * step) {
+    Entry parts[4] = {};
+    unrolled<4>([&](int k) {
+      if (first + k * step < end) parts[k] = get(first + k * step);
+    });
+    total =
+        merge_any(total, merge_any(merge_any(parts[0], parts[1]), merge_any(parts[2], parts[3])));
+  }
+  return total;
 }
 
 // Applies move(float) to each part of an entry.
@@ -59,15 +76,15 @@ __device__ __forceinline__ void fold_segments(const float4* table, const Segment
   for (int segment = threadIdx.x >> shift; segment - in_warp < segments.count;
        segment += blockDim.x >> shift) {
     const int end = segment < segments.count ? (segment + 1) * segments.length : 0;
-    Entry total = {};
-#pragma unroll 2
-    for (int i = segment * segments.length + lane; i < end; i += lanes)
-      total = merge_any(total, from_slot<Entry>(table[i + i / segments.gaps]));
-    for_each_distance(lanes, [&](int distance) {
+    Entry total = merge_range<Entry>(segment * segments.length + lane, lanes, end, [&](unsigned i) {
+      return from_slot<Entry>(table[i + i / segments.gaps]);
+    });
+#pragma unroll 1
+    for (int distance = lanes / 2; distance > 0; distance /= 2) {
       total = merge_any(total, moved(total, [&](float part) {
                           return __shfl_xor_sync(kAllLanes, part, distance);
                         }));
-    });
+    }
     if constexpr (std::is_same_v<Entry, Moments>) total = share(total, lanes);
     if (end > 0) take(segment, lane, total);
   }
@@ -84,7 +101,6 @@ template <class Entry, class Finish>
 __global__ void __launch_bounds__(1024)
     merge_partials(const Partial<Entry>* partials, const __grid_constant__ plan::MergePlan plan,
                    const __grid_constant__ Finish finish) {
-  constexpr int kInFlight = 4;
   let_next_kernel_start();
   const int which = blockIdx.x < plan.jobs[0].blocks ? 0 : 1;
   const plan::MergeJob& job = plan.jobs[which];
@@ -100,16 +116,14 @@ __global__ void __launch_bounds__(1024)
   const unsigned count = job.depth * job.width;
   await_previous_kernel();
 
-  Entry total = {};
-#pragma unroll 1
-  for (unsigned first = own; first < count; first += kInFlight * table.length) {
-    Partial<Entry> parts[kInFlight] = {};
-    unrolled<kInFlight>([&](int k) {
-      const unsigned i = first + k * table.length;
-      if (i < count) parts[k] = partials[i / job.width * pitch + i % job.width];
-    });
-    total = merge_any(total, merge_any(merge_any(parts[0].entry, parts[1].entry),
-                                       merge_any(parts[2].entry, parts[3].entry)));
+  const Entry total = merge_range<Entry>(own, table.length, count, [&](unsigned i) {
+    const unsigned depth = i / job.by_width;
+    const Partial<Entry> partial = partials[depth * pitch + (i - depth * job.width)];
+    return partial.entry;
+  });
+  if (table.length == 1) {
+    if (first_row + segment < job.rows) finish(which, row, total);
+    return;
   }
   put_entry(slots_at(0), table, segment * table.length + own, total);
   __syncthreads();

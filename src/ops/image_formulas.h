@@ -1,7 +1,8 @@
 // The image norms element by element, in three families.
 //
 // Backward, each channel of a sample folds into four sums, which stay linear when they are added up
-// over a group or over the batch. The statistics then pull on every element's gradient alike.
+// over a group or over the batch. add_gradient() also returns what comes through the element's
+// own gate, and the statistics then pull on all elements alike.
 #pragma once
 
 #include "ops/gates.h"
@@ -17,15 +18,21 @@ struct ChannelTerms {
   V v;      // Maximum: the factor of x on the right
   V mean;   // of the group, or 0 under a root mean square
   V scale;  // the inverse of the group's spread. Maximum: the instance's spread itself
-  V gain;   // weight * scale
+  V gain;   // weight * scale. Maximum: the weight
   V floor;  // Maximum: the batch's deviation
   V slope;  // the statistics add slope * (x - mean) + shift to the input's gradient
   V shift;
 };
 
+template <class Family, class Device, Gate kGate, class V>
+FOLDNORM_INLINE V through_gate(const ChannelTerms<V>& terms, const V& x, const V& grad) {
+  Sums<4, V> unused = {};
+  return Family::template add_gradient<Device, kGate>(unused, terms, x, grad);
+}
+
 template <class V>
-FOLDNORM_INLINE V pull_on(const ChannelTerms<V>& terms, const V& x) {
-  return multiply_add<V>(x - terms.mean, terms.slope, terms.shift);
+FOLDNORM_INLINE V input_gradient(const ChannelTerms<V>& terms, const V& x, const V& gated) {
+  return multiply_add(gated, terms.gain, multiply_add<V>(x - terms.mean, terms.slope, terms.shift));
 }
 
 // Its sums are the bias's gradient, the weight's, and both times the weight.
@@ -43,23 +50,18 @@ struct NormThenGate {
   }
 
   template <class Device, Gate kGate, class V>
-  static FOLDNORM_INLINE void add_gradient(Sums<4, V>& sums, const ChannelTerms<V>& terms,
-                                           const V& x, const V& grad) {
+  static FOLDNORM_INLINE V add_gradient(Sums<4, V>& sums, const ChannelTerms<V>& terms, const V& x,
+                                        const V& grad) {
     const V inner = grad * gate<Device, kGate>(terms, x).by_x;
     sums.value[0] += inner;
     sums.value[1] = multiply_add<V>(inner, x - terms.mean, sums.value[1]);
+    return inner;
   }
 
   static FOLDNORM_INLINE Sums<4> completed(const Sums<4>& sums, const ChannelTerms<float>& terms,
                                            ImageFormula /*formula*/) {
     const float by_weight = sums.value[1] * terms.scale;
     return {{sums.value[0], by_weight, sums.value[0] * terms.weight, by_weight * terms.weight}};
-  }
-
-  template <class Device, Gate kGate, class V>
-  static FOLDNORM_INLINE V input_gradient(const ChannelTerms<V>& terms, const V& x, const V& grad) {
-    return multiply_add<V>(grad * gate<Device, kGate>(terms, x).by_x, terms.gain,
-                           pull_on(terms, x));
   }
 };
 
@@ -73,24 +75,19 @@ struct GateThenScale {
   }
 
   template <class Device, Gate kGate, class V>
-  static FOLDNORM_INLINE void add_gradient(Sums<4, V>& sums, const ChannelTerms<V>& terms,
-                                           const V& x, const V& grad) {
+  static FOLDNORM_INLINE V add_gradient(Sums<4, V>& sums, const ChannelTerms<V>& terms, const V& x,
+                                        const V& grad) {
     const Gated<V> gate = gated<Device, kGate>(x, terms.v);
     sums.value[0] += grad;
     sums.value[1] = multiply_add(grad, gate.value, sums.value[1]);
     if constexpr (kGate == Gate::silu) sums.value[2] = multiply_add(grad, gate.by_v, sums.value[2]);
+    return grad * gate.by_x;
   }
 
   static FOLDNORM_INLINE Sums<4> completed(const Sums<4>& sums, const ChannelTerms<float>& terms,
                                            ImageFormula /*formula*/) {
     return {{sums.value[0], sums.value[1] * terms.scale, sums.value[2] * terms.gain,
              sums.value[1] * terms.gain}};
-  }
-
-  template <class Device, Gate kGate, class V>
-  static FOLDNORM_INLINE V input_gradient(const ChannelTerms<V>& terms, const V& x, const V& grad) {
-    return multiply_add<V>(grad * gated<Device, kGate>(x, terms.v).by_x, terms.gain,
-                           (x - terms.mean) * terms.slope);
   }
 };
 
@@ -119,8 +116,8 @@ struct Maximum {
   }
 
   template <class Device, Gate, class V>
-  static FOLDNORM_INLINE void add_gradient(Sums<4, V>& sums, const ChannelTerms<V>& terms,
-                                           const V& x, const V& grad) {
+  static FOLDNORM_INLINE V add_gradient(Sums<4, V>& sums, const ChannelTerms<V>& terms, const V& x,
+                                        const V& grad) {
     const Divisor<V> by = divisor<Device>(terms, x);
     const V q = grad * by.inverse * (x * by.inverse);
     const V on_right = Device::select(by.is_left, V(0), q);
@@ -128,6 +125,7 @@ struct Maximum {
     sums.value[1] += q - on_right;
     sums.value[2] = multiply_add(on_right, x, sums.value[2]);
     sums.value[3] += on_right;
+    return grad * by.inverse * Device::select(by.is_left, V(1), V(terms.scale * by.inverse));
   }
 
   static FOLDNORM_INLINE Sums<4> completed(Sums<4> sums, const ChannelTerms<float>& terms,
@@ -138,13 +136,6 @@ struct Maximum {
     }
     sums.value[3] *= terms.scale;
     return sums;
-  }
-
-  template <class Device, Gate, class V>
-  static FOLDNORM_INLINE V input_gradient(const ChannelTerms<V>& terms, const V& x, const V& grad) {
-    const Divisor<V> by = divisor<Device>(terms, x);
-    const V by_x = by.inverse * Device::select(by.is_left, V(1), V(terms.scale * by.inverse));
-    return multiply_add<V>(grad * by_x, terms.weight, pull_on(terms, x));
   }
 };
 

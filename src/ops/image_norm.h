@@ -51,11 +51,12 @@ class ImageMath {
 
   // Groups are counted through all samples.
   [[nodiscard]] FOLDNORM_INLINE GroupScale saved(std::int64_t group) const {
-    return has_statistics(args.problem) ? statistics()[group] : GroupScale{0, 1};
+    return is_scaled() ? statistics()[group] : GroupScale{0, 1};
   }
 
   // All but what depends on the group.
-  [[nodiscard]] FOLDNORM_INLINE Terms parameters(int channel) const {
+  template <class Index>
+  [[nodiscard]] FOLDNORM_INLINE Terms parameters(Index channel) const {
     const ImageNorm& problem = args.problem;
     Terms terms = {.weight = Device::read(problem.weight, channel, kNoWeight),
                    .bias = Device::read(problem.bias, channel, kNoBias),
@@ -70,7 +71,7 @@ class ImageMath {
   [[nodiscard]] FOLDNORM_INLINE Terms in_group(Terms terms, GroupScale group) const {
     terms.mean = group.mean;
     terms.scale = group.scale;
-    terms.gain = terms.weight * group.scale;
+    terms.gain = kMaximum ? terms.weight : terms.weight * group.scale;
     if constexpr (kMaximum) {
       // A comparison with NaN chooses the right side, so that must be NaN too.
       if (terms.floor != terms.floor) terms.scale = terms.floor;
@@ -117,10 +118,10 @@ class ImageMath {
         terms.slope += of_batch;
         terms.shift = of_batch * (terms.mean - statistics()[first_channel_ + channel].mean);
       }
-    } else if (has_statistics(args.problem)) {
+    } else if (is_scaled()) {
       const float share = -terms.scale * group_share_;
       terms.slope = group.value[3] * terms.scale * share;
-      terms.shift = group.value[2] * share;
+      if constexpr (std::is_same_v<Family, NormThenGate>) terms.shift = group.value[2] * share;
     }
     return terms;
   }
@@ -142,6 +143,10 @@ class ImageMath {
 
  private:
   static constexpr bool kForward = std::is_same_v<Args, ImageNormForward>;
+
+  [[nodiscard]] FOLDNORM_INLINE bool is_scaled() const {
+    return !std::is_same_v<Family, GateThenScale> || args.problem.spread != Spread::none;
+  }
 
   [[nodiscard]] FOLDNORM_INLINE auto* statistics() const {
     return reinterpret_cast<std::conditional_t<kForward, GroupScale, const GroupScale>*>(

@@ -38,7 +38,9 @@ FOLDNORM_INLINE float inverse_sqrt(float x) {
 
 FOLDNORM_INLINE float square_root(float x) {
 #ifdef __CUDA_ARCH__
-  return sqrtf(x);
+  float root;  // within a unit in the last place
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(x));
+  return root;
 #else
   return __builtin_sqrtf(x);
 #endif

@@ -30,7 +30,7 @@ void lay_out(const ChannelTraffic& traffic, int positions, int threads, ChannelP
   ChannelTiling& tiling = plan.tiling;
   tiling.tile_positions = positions;
   tiling.slots = positions / plan.run;
-  tiling.by_slots = SmallDivisor(tiling.slots);
+  tiling.by_slots = Divisor(tiling.slots);
   tiling.walkers = std::clamp(threads / tiling.slots, 1, problem.channels);
   plan.threads = round_up(tiling.slots * tiling.walkers, kWarp);
   tiling.by_position =

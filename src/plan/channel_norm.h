@@ -27,7 +27,7 @@ struct ChannelTiling {
   ChannelRooms rooms;
   int slots;
   int walkers;
-  SmallDivisor by_slots;
+  Divisor by_slots;
   int tile_positions;
   int last_positions;
   unsigned tiles;  // in a sample

@@ -36,6 +36,8 @@ constexpr Choice kChoices[] = {
     {"shifted", &Forced::shifted, 0, 1},
     {"tiled", &Forced::tiled, 0, 1},
     {"rounds", &Forced::rounds, 1, 64},
+    {"held", &Forced::held, 0, 1},
+    {"held_map", &Forced::held_map, 0, 1},
     {"channels", &Forced::channels, 1, 2048},
     {"tile", &Forced::tile, 1, 256},
     {"turns", &Forced::turns, 1, 1024},

@@ -29,6 +29,8 @@ struct Forced {
   std::optional<int> tiled;       // Tanimoto: 1 takes rows through shared memory
   std::optional<int> rounds;      // losses: of all threads through a tile; images: a piece's tiles
   std::optional<int> channels;    // image norms: in a layer
+  std::optional<int> held;        // image norms: 1 holds the first pass's piece in registers
+  std::optional<int> held_map;    // the same for a map of its own
   std::optional<int> tile;        // split image norms, channel norms: its size in KiB
   std::optional<int> turns;       // the same, backward: samples or tiles for each block
   std::optional<int> hopper;      // 0: as on a card without clusters and overlapping launches

@@ -19,13 +19,20 @@ namespace foldnorm::plan {
 struct Grain {
   int channels;
   int positions;
-  int forward_registers;  // the fewest that need no spill
-  int backward_registers;
+  int tiled_registers[2];  // forward and backward: the fewest that need no spill
 };
 
-inline constexpr std::array kGrains = {Grain{1, 1, 64, 80}, Grain{1, 4, 64, 80},
-                                       Grain{4, 1, 80, 96}};
+inline constexpr std::array kGrains = {Grain{1, 1, {64, 80}}, Grain{1, 4, {64, 80}},
+                                       Grain{4, 1, {80, 96}}};
 inline constexpr int kMaxImageThreads = 512;
+// The most grains of four that a thread holds in registers.
+inline constexpr int kHeldRuns = 8;
+
+// The fewest that need no spill.
+constexpr int held_registers(Grain grain, bool is_backward, int size) {
+  const int for_terms = grain.channels == 1 ? 0 : is_backward ? 24 : 16;
+  return (is_backward ? 40 + 16 * size : 40 + 8 * size) + for_terms;
+}
 
 enum class Step : std::uint8_t {
   whole,  // folds, joins the pieces in a cluster, and maps
@@ -37,7 +44,7 @@ enum class Step : std::uint8_t {
 struct ImageRooms {
   int totals;  // one for each group of the layer
   int table;
-  int stages;
+  int stages;  // or, for a held piece, what came through the gate
   int result;  // or one of the two below
 
   static constexpr int kUnstaged = -1;  // results go from registers to global memory
@@ -46,29 +53,33 @@ struct ImageRooms {
 
 struct ImageTiling {
   Step step;
-  TileLayout input;
-  TileLayout incoming;  // backward: the output's gradient
-  TileLayout result;
-  ImageRooms rooms;
-  int channels;  // in a layer
-  int layers;
-  int slots;
-  int walkers;         // in a slot
-  bool slots_first;    // neighbouring threads have neighbouring slots, not the same one
-  bool merges_slot;    // forward: a slot's channels have one entry in the table
-  SmallDivisor inner;  // slots or walkers, whichever come first
-  int group_channels;
-  SmallDivisor group_of_channel;  // within a layer
-  int tile_positions;
-  int last_positions;
+  bool reversed;      // the first block takes the last piece
+  bool slots_first;   // neighbouring threads have neighbouring slots, not the same one
+  bool merges_slot;   // forward: a slot's channels have one entry in the table
+  unsigned channels;  // in a layer
+  unsigned layers;
+  unsigned slots;
+  unsigned walkers;  // in a slot
+  unsigned pieces;
+  unsigned turns;  // backward: samples that a block takes, adding up their parameter gradients
+  Divisor by_pieces;
+  Divisor by_layers;
+  Divisor by_walkers;
+  Divisor inner;  // slots or walkers, whichever come first
+  Divisor by_group_channels;
+  unsigned tile_positions;
+  unsigned last_positions;
   unsigned tiles;  // in a sample
-  int piece_tiles;
-  int pieces;
-  int stages;
-  int turns;          // backward: samples that a block takes, adding up their parameter gradients
+  unsigned piece_tiles;
+  unsigned stages;
+  int held_step;  // bytes between a thread's grains, if it holds them
+  ImageRooms rooms;
   Segments by_group;  // the threads' entries, by group or by part of one
   Segments by_channel;
   Segments mail;  // the pieces' totals, by group
+  TileLayout input;
+  TileLayout incoming;  // backward: the output's gradient
+  TileLayout result;
 
   [[nodiscard]] constexpr int stage_bytes() const {
     return input.shared_bytes + incoming.shared_bytes;
@@ -77,7 +88,8 @@ struct ImageTiling {
 
 struct ImagePass {
   ImageTiling tiling = {};
-  int grain = 0;  // an index into kGrains
+  int grain = 0;       // an index into kGrains
+  bool holds = false;  // its one tile in registers
   int threads = 0;
   int cluster = 1;
   int shared_bytes = 0;

@@ -6,16 +6,19 @@
 namespace foldnorm::plan {
 namespace {
 
-constexpr int kLineBytes = 128;
-
 TileLayout tile_of(const ImageNorm& problem, const ConstVolume& volume, const ImagePass& pass) {
   if (volume.data == nullptr) return {};
   const ImageTiling& tiling = pass.tiling;
-  const int along = tiling.walkers * kGrains[pass.grain].positions;
-  return lay_out_tile(
-      {volume.data, size_of(volume.dtype), problem.positions, volume.strides[2], tiling.channels,
-       volume.strides[1], problem.samples, volume.strides[0], tiling.layers},
-      tiling.tile_positions, std::max(kWarp / along, 1), pass.threads);
+  const int along = static_cast<int>(tiling.walkers) * kGrains[pass.grain].positions;
+  return lay_out_tile({volume.data, size_of(volume.dtype), problem.positions, volume.strides[2],
+                       static_cast<int>(tiling.channels), volume.strides[1], problem.samples,
+                       volume.strides[0], static_cast<int>(tiling.layers)},
+                      static_cast<int>(tiling.tile_positions), std::max(kWarp / along, 1),
+                      pass.threads);
+}
+
+bool starts_on_four(const ConstVector& vector) {
+  return reinterpret_cast<std::intptr_t>(vector.data) / size_of(vector.dtype) % 4 == 0;
 }
 
 bool lies_like(const ConstVolume& a, const ConstVolume& b) {
@@ -26,7 +29,7 @@ bool lies_like(const ConstVolume& a, const ConstVolume& b) {
 void share_tables(const ImageTraffic& traffic, ImagePass& pass) {
   ImageTiling& tiling = pass.tiling;
   const int in_slot = kGrains[pass.grain].channels;
-  const int span = std::min(tiling.channels, tiling.group_channels);
+  const int span = std::min<int>(tiling.channels, traffic.group_channels());
   tiling.merges_slot = !traffic.is_backward() && span % in_slot == 0;
   const int merged = tiling.merges_slot ? in_slot : 1;
   const int run = tiling.slots_first ? in_slot / merged * tiling.walkers : 1;
@@ -39,7 +42,9 @@ void share_tables(const ImageTraffic& traffic, ImagePass& pass) {
 void share_rooms(const ImageTraffic& traffic, ImagePass& pass) {
   ImageTiling& tiling = pass.tiling;
   ImageRooms& rooms = tiling.rooms;
-  const int stages_bytes = tiling.stages * tiling.stage_bytes();
+  const int stages_bytes = !pass.holds ? static_cast<int>(tiling.stages) * tiling.stage_bytes()
+                           : traffic.is_backward() ? pass.threads * kHeldRuns * kPackBytes
+                                                   : 0;
   rooms.result = ImageRooms::kUnstaged;
   if (tiling.step == Step::fold) {  // the table reuses the stages
     pass.shared_bytes = std::max(stages_bytes, tiling.by_group.bytes());
@@ -55,7 +60,7 @@ void share_rooms(const ImageTraffic& traffic, ImagePass& pass) {
   // Stores from registers must fill cache lines, or those of a whole layer.
   const Grain grain = kGrains[pass.grain];
   const int adjacent = tiling.walkers * grain.positions * size_of(traffic.result.dtype);
-  if (traffic.result.data == nullptr || grain.channels > 1 ||
+  if (traffic.result.data == nullptr || pass.holds || grain.channels > 1 ||
       (grain.positions > 1 && adjacent >= kLineBytes)) {
     return;
   }
@@ -82,7 +87,19 @@ int ImageTraffic::grain(int channels) const {
                            has_aligned_fours(problem.input, dimension) &&
                            has_aligned_fours(incoming, dimension) &&
                            has_aligned_fours(result, dimension);
-  return !takes_fours ? 0 : is_planar() ? 1 : 2;
+  if (!takes_fours || is_planar()) return takes_fours ? 1 : 0;
+  return starts_on_four(problem.weight) && starts_on_four(problem.bias) && starts_on_four(problem.v)
+             ? 2
+             : 0;
+}
+
+bool ImageTraffic::is_uniform() const {
+  const ConstVolume& input = problem.input;
+  const auto is_alike = [&](const ConstVolume& other) {
+    return other.data == nullptr || (other.dtype == input.dtype && other.strides == input.strides);
+  };
+  return is_alike(incoming) && is_alike(result) &&
+         input.strides[2] * kMaxImageThreads * kPackBytes <= std::numeric_limits<int>::max();
 }
 
 ImagePass image_pass(const ImageTraffic& traffic, const ImageCut& cut) {
@@ -97,38 +114,49 @@ ImagePass image_pass(const ImageTraffic& traffic, const ImageCut& cut) {
   const std::int64_t pieces = ceil_div(tiles, cut.piece_tiles);
   const int layers = problem.channels / cut.channels;
   const std::int64_t blocks = ceil_div(problem.samples, cut.turns) * layers * pieces;
-  require(std::max(tiles, blocks) <= std::numeric_limits<std::int32_t>::max(),
+  require(std::max({tiles, blocks, problem.samples}) <= std::numeric_limits<std::int32_t>::max(),
           "too many blocks for one grid");
 
   const int slots = cut.channels / grain.channels;
-  ImagePass pass = {
-      .tiling = {.step = cut.step,
-                 .channels = cut.channels,
-                 .layers = layers,
-                 .slots = slots,
-                 .walkers = cut.walkers,
-                 .slots_first = !traffic.is_planar(),
-                 .inner = SmallDivisor(traffic.is_planar() ? cut.walkers : slots),
-                 .group_channels = group,
-                 .group_of_channel = group < cut.channels ? SmallDivisor(group) : SmallDivisor(),
-                 .tile_positions = cut.tile_positions,
-                 .last_positions =
-                     static_cast<int>(problem.positions - (tiles - 1) * cut.tile_positions),
-                 .tiles = static_cast<unsigned>(tiles),
-                 .piece_tiles = cut.piece_tiles,
-                 .pieces = static_cast<int>(pieces),
-                 .stages = std::min(cut.stages, cut.piece_tiles),
-                 .turns = cut.turns},
-      .grain = cut.grain,
-      .threads = round_up(slots * cut.walkers, kWarp),
-      .cluster = cut.step == Step::whole ? static_cast<int>(pieces) : 1,
-      .blocks = static_cast<unsigned>(blocks)};
+  ImagePass pass = {.grain = cut.grain,
+                    .holds = cut.holds,
+                    .threads = round_up(slots * cut.walkers, kWarp),
+                    .cluster = cut.step == Step::whole ? static_cast<int>(pieces) : 1,
+                    .blocks = static_cast<unsigned>(blocks)};
+  ImageTiling& tiling = pass.tiling;
+  tiling.step = cut.step;
+  // A map of its own starts on what the fold read last, and so does a backward pass.
+  tiling.reversed = (cut.step == Step::map) != traffic.is_backward() && pass.cluster == 1;
+  tiling.slots_first = !traffic.is_planar();
+  tiling.channels = cut.channels;
+  tiling.layers = layers;
+  tiling.slots = slots;
+  tiling.walkers = cut.walkers;
+  tiling.pieces = pieces;
+  tiling.turns = cut.turns;
+  tiling.by_pieces = Divisor(pieces);
+  tiling.by_layers = Divisor(layers);
+  tiling.by_walkers = Divisor(cut.walkers);
+  tiling.inner = tiling.slots_first ? Divisor(slots) : tiling.by_walkers;
+  tiling.by_group_channels = Divisor(group);
+  tiling.tile_positions = cut.tile_positions;
+  tiling.last_positions = problem.positions - (tiles - 1) * cut.tile_positions;
+  tiling.tiles = tiles;
+  tiling.piece_tiles = cut.piece_tiles;
+  tiling.stages = std::min(cut.stages, cut.piece_tiles);
   require(pass.threads <= kMaxImageThreads, "too many threads for this kernel");
   require(cut.turns == 1 || (cut.step == Step::whole && pieces == 1),
           "only a block that has all positions takes turns");
-  pass.tiling.input = tile_of(problem, problem.input, pass);
-  pass.tiling.incoming = tile_of(problem, traffic.incoming, pass);
-  pass.tiling.result = tile_of(problem, traffic.result, pass);
+  if (cut.holds) {
+    const int step = cut.walkers * grain.positions;
+    require(cut.tile_positions <= kHeldRuns * step, "too many grains for a thread's registers");
+    tiling.held_step =
+        static_cast<int>(step * problem.input.strides[2] * size_of(problem.input.dtype));
+  } else {
+    tiling.input = tile_of(problem, problem.input, pass);
+    tiling.incoming = tile_of(problem, traffic.incoming, pass);
+    tiling.result = tile_of(problem, traffic.result, pass);
+  }
   share_tables(traffic, pass);
   share_rooms(traffic, pass);
   return pass;

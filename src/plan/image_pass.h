@@ -5,6 +5,8 @@
 
 namespace foldnorm::plan {
 
+inline constexpr int kLineBytes = 128;  // of a cache line
+
 // What a pass over the images reads and writes.
 struct ImageTraffic {
   const ImageNorm& problem;
@@ -14,11 +16,16 @@ struct ImageTraffic {
   [[nodiscard]] bool is_backward() const { return incoming.data != nullptr; }
   [[nodiscard]] bool is_planar() const { return foldnorm::is_planar(problem); }
   [[nodiscard]] int group_channels() const { return problem.channels / problem.groups; }
+  [[nodiscard]] std::int64_t elements() const {
+    return problem.samples * problem.channels * problem.positions;
+  }
   [[nodiscard]] int loaded_bytes() const {  // for each element
     return size_of(problem.input.dtype) + (is_backward() ? size_of(incoming.dtype) : 0);
   }
   // The grain for layers of that many channels, as an index into kGrains.
   [[nodiscard]] int grain(int channels) const;
+  // Whether all operands have one dtype and the same strides, which are not huge.
+  [[nodiscard]] bool is_uniform() const;
 };
 
 struct ImageCut {
@@ -30,6 +37,7 @@ struct ImageCut {
   int piece_tiles;
   int stages;
   int turns = 1;
+  bool holds = false;
 };
 
 // Whether four elements along dimension 1 or 2 can always be taken in one access. True if absent.

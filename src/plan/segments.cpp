@@ -11,22 +11,26 @@ constexpr unsigned kLoadsInFlight = 4;  // of one merging thread
 
 }  // namespace
 
+Divisor::Divisor(std::int64_t divisor) : shift(std::bit_width<std::uint64_t>(divisor - 1)) {
+  magic = static_cast<unsigned>((((std::int64_t{1} << shift) - divisor) << 32) / divisor + 1);
+}
+
 Segments Segments::of(int count, int length, int run, int block_threads) {
   const unsigned lanes = std::min({std::bit_floor<unsigned>(std::max(block_threads / count, 1)),
                                    std::bit_ceil<unsigned>(length), unsigned{kWarp}});
-  return {count, length, static_cast<int>(lanes),
-          run % 2 == 0 ? SmallDivisor(run) : SmallDivisor()};
+  return {count, length, static_cast<int>(lanes), run % 2 == 0 ? Divisor(run) : Divisor()};
 }
 
 int Segments::bytes() const {
   const std::uint64_t entries = std::uint64_t{1} * count * length;
-  return static_cast<int>(entries + (entries * gaps.inverse >> 31)) * kStatisticBytes;
+  return static_cast<int>(entries + (((entries * gaps.magic >> 32) + entries) >> gaps.shift)) *
+         kStatisticBytes;
 }
 
 MergeJob merge_job(std::int64_t outer, int rows_in_outer, std::int64_t depth, int width) {
   require(depth * width <= std::numeric_limits<std::int32_t>::max(), "too many partial sums");
   return {outer * rows_in_outer, static_cast<unsigned>(rows_in_outer), static_cast<unsigned>(depth),
-          static_cast<unsigned>(width)};
+          static_cast<unsigned>(width), Divisor(width)};
 }
 
 MergePlan::MergePlan(const MergeJob& first, const MergeJob& second) : jobs{first, second} {

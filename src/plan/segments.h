@@ -8,12 +8,13 @@
 
 namespace foldnorm::plan {
 
-// Divides a number below 2^15 by one product. The default gives 0.
-struct SmallDivisor {
-  unsigned inverse = 0;  // 2^31 / divisor, rounded up
+// Divides a number below 2^31 in three instructions (Granlund and Montgomery). By default, to 0.
+struct Divisor {
+  unsigned magic = 0;
+  unsigned shift = 31;
 
-  SmallDivisor() = default;
-  explicit SmallDivisor(int divisor) : inverse(ceil_div(1U << 31, divisor)) {}
+  Divisor() = default;
+  explicit Divisor(std::int64_t divisor);
 };
 
 // A table in shared memory: `count` segments of `length` entries, each folded by `lanes` lanes.
@@ -21,7 +22,7 @@ struct Segments {
   int count = 0;
   int length = 0;
   int lanes = 1;
-  SmallDivisor gaps;  // the entries between two unused ones, which spread writers over the banks
+  Divisor gaps;  // the entries between two unused ones, which spread writers over the banks
 
   // `run` is how many entries lie between those of neighbouring writers.
   static Segments of(int count, int length, int run, int block_threads);
@@ -34,6 +35,7 @@ struct MergeJob {
   unsigned rows_in_outer = 1;
   unsigned depth = 1;
   unsigned width = 1;
+  Divisor by_width;
   unsigned blocks = 0;
   Segments table;  // a segment for each of a block's rows, and an entry for each thread
 };

@@ -18,12 +18,17 @@ GRAINS = {
     "single rows": ((19, 23), True, "grain=1x1 general=1"),
 }
 CUTS = {
-    "block": "split=0 channels=12 pieces=1 rounds=1",
-    "streaming block": "split=0 channels=24 pieces=1 rounds=5 stages=2",
-    "cluster": "split=0 channels=12 pieces=3 rounds=1",
-    "streaming cluster": "split=0 channels=12 pieces=2 rounds=4 stages=3",
-    "split": "split=1 channels=12",
-    "split stream": "split=1 channels=4 stages=1",
+    "block": "held=0 split=0 channels=12 pieces=1 rounds=1",
+    "streaming block": "held=0 split=0 channels=24 pieces=1 rounds=5 stages=2",
+    "cluster": "held=0 split=0 channels=12 pieces=3 rounds=1",
+    "streaming cluster": "held=0 split=0 channels=12 pieces=2 rounds=4 stages=3",
+    "split": "held=0 held_map=0 split=1 channels=12",
+    "split stream": "held=0 held_map=0 split=1 channels=4 stages=1",
+}
+HELD_CUTS = {
+    "block": "held=1 split=0 channels=12 pieces=1",
+    "cluster": "held=1 split=0 channels=24 pieces=3",
+    "split": "held=1 held_map=1 split=1 channels=12",
 }
 DTYPES = {"gn silu": torch.float16, "S0": torch.bfloat16, "B0 eval": torch.float32}
 
@@ -48,12 +53,26 @@ def test_image_cuts(grain, cut, formula):
         assert_followed(plan, "image", expected, *CUTS[cut].split())
 
 
+@pytest.mark.parametrize("formula", DTYPES)
+@pytest.mark.parametrize("cut", HELD_CUTS)
+@pytest.mark.parametrize("grain", ["along", "across"])
+def test_held_pieces(grain, cut, formula, dtype):
+    size, last, expected = GRAINS[grain]
+    packs = {"block": 8, "cluster": 3, "split": 5}[cut]
+    with foldnorm.plans.watch(*[f"{HELD_CUTS[cut]} packs={packs} threads=64"] * 2) as plans:
+        check_image(formula, (2, 24, *size), 4, dtype, "cuda", last)
+    for plan in plans:
+        assert_followed(plan, expected, *HELD_CUTS[cut].split())
+
+
 @pytest.mark.parametrize("hopper", [0, 1])
 @pytest.mark.parametrize("grain", GRAINS)
 def test_batch_statistics(grain, hopper):
     size, last, words = GRAINS[grain]
     expected, *forced = words.split()
-    with foldnorm.plans.watch(*[" ".join([f"tile=1 hopper={hopper}", *forced])] * 2) as plans:
+    with foldnorm.plans.watch(
+        *[" ".join([f"held=0 tile=1 hopper={hopper}", *forced])] * 2
+    ) as plans:
         check_image("B0", (3, 8, *size), 1, torch.bfloat16, "cuda", last)
     for plan in plans:
         assert_followed(plan, expected, "split=1")
@@ -61,10 +80,11 @@ def test_batch_statistics(grain, hopper):
 
 @pytest.mark.parametrize("frozen", [["x"], ["weight", "bias", "v"]], ids=["input", "parameters"])
 @pytest.mark.parametrize("cut", ["cluster", "split"])
-def test_frozen_parts(cut, frozen):
-    with foldnorm.plans.watch(backward=CUTS[cut]) as plans:
+@pytest.mark.parametrize("cuts", [CUTS, HELD_CUTS], ids=["tiled", "held"])
+def test_frozen_parts(cuts, cut, frozen):
+    with foldnorm.plans.watch(backward=cuts[cut]) as plans:
         check_image("S0", (2, 24, 20, 22), 4, torch.float32, "cuda", frozen=frozen)
-    assert_followed(plans[1], *CUTS[cut].split())
+    assert_followed(plans[1], *(word for word in cuts[cut].split() if "map" not in word))
 
 
 @pytest.mark.parametrize("last", [False, True])
@@ -85,7 +105,7 @@ def test_turns(last):
 )
 def test_where_results_go(size, offset, result):
     x = shifted(make_image((2, 16, *size), torch.float16, "cuda"), offset)
-    with foldnorm.plans.watch() as plans:
+    with foldnorm.plans.watch("held=0", "held=0") as plans:
         check_module("S2", make_module("S2", 16, 8, x.dtype, "cuda"), x)
     for plan in plans:
         assert_followed(plan, f"result={result}")
