@@ -29,8 +29,8 @@ struct StripScales {
   float mean[kCpuLayer] = {};
   float rstd[kCpuLayer] = {};
 
-  [[nodiscard]] FOLDNORM_INLINE Floats normalize(const float* x, std::int64_t i) const {
-    return (vector_at(x + i) - vector_at(mean + i)) * vector_at(rstd + i);
+  [[nodiscard]] FOLDNORM_INLINE Floats normalize(const Floats& x, std::int64_t i) const {
+    return (x - vector_at(mean + i)) * vector_at(rstd + i);
   }
 };
 
@@ -51,18 +51,20 @@ inline void channel_norm_forward(const ChannelNormForward& args, const plan::Cpu
       scales.mean[i] = scale.mean;
       scales.rstd[i] = scale.rstd;
     }
-    PatchBuffer buffer;
+    PatchBuffer for_x;
+    PatchBuffer for_y;
     for_each_patch(strip, [&](const Patch& patch) FOLDNORM_LAMBDA {
-      const auto xs = buffer.read(input, patch, Padding::repeat);
-      const auto ys = buffer.room_for(output, patch);
+      const auto xs = for_x.read(input, patch, Padding::repeat);
+      const auto ys = for_y.room_for(output, patch);
       for (std::int64_t row = 0; row < patch.rows.size(); ++row) {
         const int c = static_cast<int>(patch.rows.begin + row);
         const float weight = Cpu::read(problem.weight, c, kNoWeight);
         const float bias = Cpu::read(args.bias, c, kNoBias);
-        for (std::int64_t i = 0; i < patch.columns.size(); i += kLanes)
-          put_vector(ys.at(row, i), scales.normalize(xs.at(row, 0), i) * weight + bias);
+        for_each_vector(patch.padded_width(), [&](std::int64_t i, auto /*fresh*/) FOLDNORM_LAMBDA {
+          ys.set(row, i, scales.normalize(xs.get(row, i), i) * weight + bias);
+        });
       }
-      buffer.write(output, patch);
+      for_y.write(output, patch);
     });
   };
   for_each_position_strip(problem, plan, parallel_for, normalize);
@@ -80,18 +82,19 @@ class ChannelGradient {
 
   // Sums over each position, and adds to each channel's sums if there are some.
   void fold(WideSums<2>* of_channels) {
-    visit([&](const Patch& patch, FloatRows<const float> xs, FloatRows<const float> grads) {
+    visit([&](const Patch& patch, ConstPatchRows xs, ConstPatchRows grads) {
       float sums[2][kCpuLayer] = {};  // of this patch alone, for accuracy
       for (std::int64_t row = 0; row < patch.rows.size(); ++row) {
         const float weight = weight_of(patch, row);
         Sums<2, Floats> of_channel = {};
-        for (std::int64_t i = 0; i < patch.columns.size(); i += kLanes) {
-          const Floats grad = vector_at(grads.at(row, i));
-          const Floats product = grad * scales_.normalize(xs.at(row, 0), i);
-          of_channel = merge(of_channel, {{product, grad}});
-          put_vector(sums[0] + i, vector_at(sums[0] + i) + product * weight);
-          put_vector(sums[1] + i, vector_at(sums[1] + i) + grad * weight);
-        }
+        for_each_vector(patch.padded_width(), [&](std::int64_t i, auto fresh) FOLDNORM_LAMBDA {
+          const Floats grad = grads.get(row, i);
+          const Sums<2, Floats> own = {
+              {fresh(grad * scales_.normalize(xs.get(row, i), i)), fresh(grad)}};
+          of_channel = merge(of_channel, own);
+          for (int n = 0; n < 2; ++n)
+            put_vector(sums[n] + i, vector_at(sums[n] + i) + own.value[n] * weight);
+        });
         if (of_channels == nullptr) continue;
         of_channels[patch.rows.begin + row].add(
             Sums<2>{{stdx::reduce(of_channel.value[0]), stdx::reduce(of_channel.value[1])}});
@@ -106,18 +109,19 @@ class ChannelGradient {
 
   void map() {
     const Sheet result(args_.grad_input, sample_, true);
-    visit([&](const Patch& patch, FloatRows<const float> xs, FloatRows<const float> grads) {
-      const auto results = for_x_.room_for(result, patch);
+    PatchBuffer buffer;
+    visit([&](const Patch& patch, ConstPatchRows xs, ConstPatchRows grads) {
+      const auto results = buffer.room_for(result, patch);
       for (std::int64_t row = 0; row < patch.rows.size(); ++row) {
         const float weight = weight_of(patch, row);
-        for (std::int64_t i = 0; i < patch.columns.size(); i += kLanes) {
-          const Floats centered = vector_at(grads.at(row, i)) * weight - vector_at(means_[1] + i);
-          put_vector(results.at(row, i),
-                     (centered - scales_.normalize(xs.at(row, 0), i) * vector_at(means_[0] + i)) *
-                         vector_at(scales_.rstd + i));
-        }
+        for_each_vector(patch.padded_width(), [&](std::int64_t i, auto /*fresh*/) FOLDNORM_LAMBDA {
+          const Floats centered = grads.get(row, i) * weight - vector_at(means_[1] + i);
+          results.set(row, i,
+                      (centered - scales_.normalize(xs.get(row, i), i) * vector_at(means_[0] + i)) *
+                          vector_at(scales_.rstd + i));
+        });
       }
-      for_x_.write(result, patch);
+      buffer.write(result, patch);
     });
   }
 

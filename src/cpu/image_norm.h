@@ -68,17 +68,16 @@ class ImageTasks {
   ParallelFor parallel_for_;
 };
 
-// Channels are ints, whose division is quicker.
 FOLDNORM_INLINE int group_of(const ImageNorm& problem, std::int64_t channel) {
   return static_cast<int>(channel) / (problem.channels / problem.groups);
 }
 
+// Gives terms_of(channel, group). No store can reach its own copy, whose fields stay in registers.
 template <class Math>
-FOLDNORM_INLINE ChannelTerms<float> saved_terms(const Math& math, std::int64_t sample,
-                                                std::int64_t channel) {
-  const ImageNorm& problem = math.args.problem;
-  return math.in_group(math.parameters(static_cast<int>(channel)),
-                       math.saved(sample * problem.groups + group_of(problem, channel)));
+FOLDNORM_INLINE auto saved_terms(const Math& math, std::int64_t sample) {
+  return [math, first = sample * math.args.problem.groups](int channel, int group) FOLDNORM_LAMBDA {
+    return math.in_group(math.parameters(channel), math.saved(first + group));
+  };
 }
 
 // Folds and saves the groups of those channels.
@@ -96,8 +95,8 @@ void save_whole_groups(const Math& math, std::int64_t sample, Range channels) {
   WideMoments totals[kCpuLayer];
   std::memset(totals, 0, groups.size() * sizeof(WideMoments));
   ImagePart<Family>(seen, sample, channels, {0, seen.positions})
-      .fold_moments([&](std::int64_t c, const Moments& some) {
-        totals[group_of(seen, c) - groups.begin].add(some);
+      .fold_moments([&](int /*channel*/, int group, const Moments& some) {
+        totals[group - groups.begin].add(some);
       });
   for (std::int64_t group = groups.begin; group < groups.end; ++group) {
     math.save(sample * problem.groups + group,
@@ -117,7 +116,7 @@ inline void image_norm_forward(const ImageNormForward& args, const plan::CpuPlan
       tasks.for_each([&](std::int64_t sample, Range channels, Range positions, std::int64_t row) {
         ImagePart<Family>(problem, sample, channels, positions)
             .fold_moments(
-                [&](std::int64_t c, const Moments& some) { partials[row + c].add(some); });
+                [&](int c, int /*group*/, const Moments& some) { partials[row + c].add(some); });
       });
       tasks.merge_groups(partials, [&](std::int64_t group, const Moments& total) {
         math.save(group, math.scale_of(total));
@@ -129,8 +128,7 @@ inline void image_norm_forward(const ImageNormForward& args, const plan::CpuPlan
       if (!plan.is_split && has_statistics(problem))
         save_whole_groups<Family>(math, sample, channels);
       ImagePart<Family>(problem, sample, channels, positions)
-          .template map<false>({}, args.output,
-                               [&](std::int64_t c) { return saved_terms(math, sample, c); });
+          .template map<false>({}, args.output, saved_terms(math, sample));
     });
   });
 }
@@ -146,20 +144,21 @@ void differentiate_image(const ImageNormBackward& args, const plan::CpuPlan& pla
 
   tasks.for_each([&](std::int64_t sample, Range channels, Range positions, std::int64_t row) {
     const ImagePart<Family> part(problem, sample, channels, positions);
-    const auto terms_of = [&](std::int64_t c) { return saved_terms(math, sample, c); };
+    const auto terms_of = saved_terms(math, sample);
     const int first_group = group_of(problem, channels.begin);
     WideSums<4> groups[kCpuLayer];
     std::memset(groups, 0,
                 (group_of(problem, channels.end - 1) + 1 - first_group) * sizeof(*groups));
-    part.fold_gradient(args.grad_output, terms_of, [&](std::int64_t c, const Sums<4>& some) {
-      groups[group_of(problem, c) - first_group].add(some);
-      if (partials != nullptr) partials[row + c].add(some);
-    });
+    part.fold_gradient(args.grad_output, terms_of,
+                       [&](int c, int group, const Sums<4>& some) FOLDNORM_LAMBDA {
+                         groups[group - first_group].add(some);
+                         if (partials != nullptr) partials[row + c].add(some);
+                       });
     if (plan.is_split || !for_input) return;
-    part.template map<true>(args.grad_output, args.grad_input, [&](std::int64_t c) {
-      return math.pulled(terms_of(c), static_cast<int>(c),
-                         groups[group_of(problem, c) - first_group].rounded(), {});
-    });
+    part.template map<true>(
+        args.grad_output, args.grad_input, [&](int c, int group) FOLDNORM_LAMBDA {
+          return math.pulled(terms_of(c, group), c, groups[group - first_group].rounded(), {});
+        });
   });
   if (partials == nullptr) return;
 
@@ -174,11 +173,11 @@ void differentiate_image(const ImageNormBackward& args, const plan::CpuPlan& pla
                      [&](std::int64_t group, const Sums<4>& total) { of_groups[group] = total; });
   tasks.for_each([&](std::int64_t sample, Range channels, Range positions, std::int64_t) {
     ImagePart<Family>(problem, sample, channels, positions)
-        .template map<true>(args.grad_output, args.grad_input, [&](std::int64_t c) {
-          return math.pulled(saved_terms(math, sample, c), static_cast<int>(c),
-                             of_groups[sample * problem.groups + group_of(problem, c)],
-                             of_channels[c]);
-        });
+        .template map<true>(
+            args.grad_output, args.grad_input, [&](int c, int group) FOLDNORM_LAMBDA {
+              return math.pulled(saved_terms(math, sample)(c, group), c,
+                                 of_groups[sample * problem.groups + group], of_channels[c]);
+            });
   });
 }
 

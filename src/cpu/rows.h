@@ -56,24 +56,26 @@ FOLDNORM_INLINE Sums<N> sum_columns(Range columns, Add add) {
 // Of a row's columns, which stay in L1.
 template <class AnyRow>
 FOLDNORM_INLINE Moments moments_of_columns(const AnyRow& x, Range columns) {
-  // Counting from the first element keeps a constant row exact. If that element is an outlier
-  // the first mean is poor, and the second pass corrects it.
   const auto count = static_cast<float>(columns.size());
   const float share = 1 / count;
-  const auto pivot = x.template get<float>(columns.begin);
-  const auto excess =
-      sum_columns<1>(columns, [&]<class V>(Sums<1, V>& sums, std::int64_t i) FOLDNORM_LAMBDA {
-        sums.value[0] += x.template get<V>(i) - pivot;
-      });
-  const float guess = pivot + excess.value[0] * share;
-  const auto about =
-      sum_columns<2>(columns, [&]<class V>(Sums<2, V>& sums, std::int64_t i) FOLDNORM_LAMBDA {
-        const V deviation = x.template get<V>(i) - guess;
-        sums.value[0] += deviation;
-        sums.value[1] += deviation * deviation;
-      });
-  const float correction = about.value[0] * share;
-  return {count, guess + correction, about.value[1] - about.value[0] * correction};
+  // A guess at the mean from the first vector. Counting from an element keeps a constant row exact.
+  auto guess = x.template get<float>(columns.begin);
+  if (columns.size() >= kLanes)
+    guess += stdx::reduce(x.template get<Floats>(columns.begin) - guess) * (1.0F / kLanes);
+  for (bool is_corrected = false;; is_corrected = true) {
+    const auto about =
+        sum_columns<2>(columns, [&]<class V>(Sums<2, V>& sums, std::int64_t i) FOLDNORM_LAMBDA {
+          const V deviation = x.template get<V>(i) - guess;
+          sums.value[0] += deviation;
+          sums.value[1] += deviation * deviation;
+        });
+    const float correction = about.value[0] * share;
+    const float cancelled = about.value[0] * correction;
+    guess += correction;
+    // A poor guess, under which more than one bit would cancel, is corrected by a second pass.
+    if (is_corrected || 2 * cancelled < about.value[1])
+      return {count, guess, about.value[1] - cancelled};
+  }
 }
 
 // Merges leaf(part) over parts of at most `leaf_size`, pairwise, so that rounding errors stay

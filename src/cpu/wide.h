@@ -21,24 +21,30 @@ struct WideSums {
   }
 };
 
+// Sums of deviations from the first part's mean. Float64 has the bits to spare for what cancels.
 struct WideMoments {
   double count;
-  double mean;
-  double squared_deviations;
+  double pivot;
+  double sum;
+  double squares;
 
-  // `more` is not empty.
-  template <class More>
-  FOLDNORM_INLINE void add(const More& more) {
-    const double share = more.count / (count + more.count);
-    const double gap = more.mean - mean;
-    squared_deviations += more.squared_deviations + count * share * gap * gap;
-    mean += gap * share;
+  FOLDNORM_INLINE void add(const WideMoments& more) {
+    if (count == 0) pivot = more.pivot;
+    const double gap = more.pivot - pivot;
+    const double moved = more.sum + more.count * gap;
+    squares += more.squares + gap * (more.sum + moved);
+    sum += moved;
     count += more.count;
   }
 
+  FOLDNORM_INLINE void add(const Moments& more) {
+    add(WideMoments{more.count, more.mean, 0, more.squared_deviations});
+  }
+
   [[nodiscard]] FOLDNORM_INLINE Moments rounded() const {
-    return {static_cast<float>(count), static_cast<float>(mean),
-            static_cast<float>(squared_deviations)};
+    const double correction = sum / count;
+    return {static_cast<float>(count), static_cast<float>(pivot + correction),
+            static_cast<float>(squares - sum * correction)};
   }
 };
 

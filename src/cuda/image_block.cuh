@@ -37,9 +37,9 @@ class ImageBlock {
     return tiling.mail.length > 1;
   }
 
-  // Every thread calls this, and later join() or leave_cluster().
-  __device__ __forceinline__ void enter_cluster() const {
-    if (is_cluster()) open_mailboxes(barrier(), threadIdx.x == 0);
+  // Every thread calls this, and later uses the fold, join() or leave_cluster(), once.
+  [[nodiscard]] __device__ __forceinline__ TeamFold enter_cluster() const {
+    return {shared_memory(), is_cluster() ? static_cast<int>(tiling.pieces) : 1};
   }
 
   __device__ __forceinline__ void leave_cluster() const {
@@ -73,7 +73,7 @@ class ImageBlock {
     return slots_at(tiling.rooms.table);
   }
 
-  // Puts entry(j) of N for this thread's slot into the table. Ends with a barrier.
+  // Puts entry(j) of N for this thread's slot into the table. A barrier must follow.
   template <int N, class Entry>
   __device__ __forceinline__ void fill_table(Entry entry) const {
     if (tiling.step == Step::fold) __syncthreads();  // it takes the place of the stages
@@ -82,13 +82,13 @@ class ImageBlock {
       float4* own = table() + first + first / tiling.by_group.gaps;
       unrolled<N>([&](int j) { own[j * tiling.walkers] = to_slot(entry(j)); });
     }
-    __syncthreads();
   }
 
   // Folds the table and the cluster's other pieces by group. One thread for each calls
   // finish(group in the layer, total), and total() then gives what that returned.
   template <class Entry, class Finish>
   __device__ __forceinline__ void join(Finish finish) const {
+    __syncthreads();
     if (is_cluster()) exchange<Entry>();
     fold_segments<Entry>(is_cluster() ? slots_at(kPackBytes) : table(),
                          is_cluster() ? tiling.mail : tiling.by_group,
@@ -117,14 +117,14 @@ class ImageBlock {
     return reinterpret_cast<std::uint64_t*>(shared_memory());
   }
 
-  // Mails this piece's total of each group to every piece, and waits for all theirs.
+  // Mails this piece's total of each part of a group to every piece, and waits for all theirs.
   template <class Entry>
   __device__ __forceinline__ void exchange() const {
     await_open_mailboxes();
     if (threadIdx.x == 0)
-      expect_mail(barrier(), tiling.mail.count * tiling.pieces * sizeof(float4));
-    fold_segments<Entry>(table(), tiling.by_group, [&](int group, int lane, const Entry& total) {
-      const unsigned to = shared_address(slots_at(kPackBytes) + group * tiling.pieces + piece);
+      expect_mail(barrier(), tiling.mail.count * tiling.mail.length * sizeof(float4));
+    fold_segments<Entry>(table(), tiling.by_group, [&](int part, int lane, const Entry& total) {
+      const unsigned to = shared_address(slots_at(kPackBytes) + part * tiling.pieces + piece);
 #pragma unroll 1
       for (int rank = lane; rank < tiling.pieces; rank += tiling.by_group.lanes)
         send_mail(address_in(rank, to), to_slot(total),

@@ -23,7 +23,7 @@ __device__ __forceinline__ void differentiate(const Math<Family>& math,
   const ImageTiling& tiling = block.tiling;
   const bool maps = tiling.step != Step::fold && args.grad_input.data != nullptr;
   Piece piece(block, problem.input, args.grad_output);
-  block.enter_cluster();
+  TeamFold fold = block.enter_cluster();
   const std::int64_t first_group = block.first_group(problem.groups);
   GroupScale groups[N];
   ChannelTerms<float> terms[N];
@@ -46,9 +46,17 @@ __device__ __forceinline__ void differentiate(const Math<Family>& math,
                       joins_samples(problem) ? totals.channels[channel].entry : Sums<4>{});
     });
   } else {
-    block.template fill_table<N>(
-        [&](int j) { return Family::completed(sums[j], terms[j], problem.formula); });
-    if (maps) {
+    unrolled<N>([&](int j) { sums[j] = Family::completed(sums[j], terms[j], problem.formula); });
+    block.template fill_table<N>([&](int j) { return sums[j]; });
+    if (Piece::kHolds && tiling.is_one_team && maps) {
+      Sums<2> own = {};  // a group needs only the last two
+      unrolled<N>([&](int j) { own = merge(own, {{sums[j].value[2], sums[j].value[3]}}); });
+      const Sums<2> total = fold(block.is_idle ? Sums<2>{} : own);
+      unrolled<N>([&](int j) {
+        terms[j] =
+            math.pulled(terms[j], block.channel(j), {{0, 0, total.value[0], total.value[1]}}, {});
+      });
+    } else if (maps) {
       block.template join<Sums<4>>([](int /*group*/, const Sums<4>& total) { return total; });
       unrolled<N>([&](int j) {
         terms[j] = math.pulled(terms[j], block.channel(j), block.template total<Sums<4>>(j), {});
@@ -67,6 +75,7 @@ __device__ __forceinline__ void differentiate(const Math<Family>& math,
         [&](int j, float x, float gated) { return input_gradient(terms[j], x, gated); });
   }
   if (tiling.step == Step::map || partials == nullptr) return;
+  __syncthreads();
   Total* own = partials + block.first_partial(tiling.channels);
   fold_segments<Sums<4>>(
       block.table(), tiling.by_channel, [&](int channel, int lane, const Sums<4>& total) {

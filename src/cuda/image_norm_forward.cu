@@ -6,15 +6,16 @@ namespace {
 template <class Family>
 using Math = ImageMath<Family, Gpu, ImageNormForward>;
 
+// The B formulas have two more terms to keep.
 template <class Family, class Piece>
-__global__ void __maxnreg__(Piece::kRegisters)
+__global__ void __maxnreg__(Piece::kRegisters + (Math<Family>::kMaximum && Piece::kHolds ? 8 : 0))
     image_forward(const __grid_constant__ Math<Family> math,
                   const __grid_constant__ ImageTiling tiling, Partial<Moments>* partials) {
   constexpr int N = Piece::Block::kChannels;
   const ImageNorm& problem = math.args.problem;
   const typename Piece::Block block(tiling);
   Piece piece(block, problem.input, problem.input);
-  block.enter_cluster();
+  TeamFold fold = block.enter_cluster();
   if (tiling.step == Step::fold) let_next_kernel_start();
   const std::int64_t first_group = block.first_group(problem.groups);
   if (tiling.step == Step::map) await_previous_kernel();
@@ -25,7 +26,11 @@ __global__ void __maxnreg__(Piece::kRegisters)
     unrolled<N>([&](int j) { groups[j] = math.saved(first_group + block.group_in_layer(j)); });
   if (tiling.step != Step::fold)
     unrolled<N>([&](int j) { terms[j] = math.parameters(block.channel(j)); });
-  if (tiling.step != Step::map) {
+  if (Piece::kHolds && tiling.is_one_team) {
+    const GroupScale scale = math.scale_of(fold(piece.moments().merged()));
+    if ((block.piece | threadIdx.x) == 0) math.save(first_group, scale);
+    unrolled<N>([&](int j) { groups[j] = scale; });
+  } else if (tiling.step != Step::map) {
     const auto moments = piece.moments();
     if (N == 1 || tiling.merges_slot) {
       block.template fill_table<1>([&](int) { return moments.merged(); });
@@ -33,6 +38,7 @@ __global__ void __maxnreg__(Piece::kRegisters)
       block.template fill_table<N>([&](int j) { return moments[j]; });
     }
     if (tiling.step == Step::fold) {
+      __syncthreads();
       partials += block.first_partial(tiling.by_group.count);
       return fold_segments<Moments>(block.table(), tiling.by_group,
                                     [&](int segment, int lane, const Moments& total) {

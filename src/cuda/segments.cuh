@@ -79,12 +79,11 @@ __device__ __forceinline__ void fold_segments(const float4* table, const Segment
     Entry total = merge_range<Entry>(segment * segments.length + lane, lanes, end, [&](unsigned i) {
       return from_slot<Entry>(table[i + i / segments.gaps]);
     });
-#pragma unroll 1
-    for (int distance = lanes / 2; distance > 0; distance /= 2) {
+    for_each_distance(lanes, [&](int distance) {
       total = merge_any(total, moved(total, [&](float part) {
                           return __shfl_xor_sync(kAllLanes, part, distance);
                         }));
-    }
+    });
     if constexpr (std::is_same_v<Entry, Moments>) total = share(total, lanes);
     if (end > 0) take(segment, lane, total);
   }

@@ -37,6 +37,7 @@ FOLDNORM_INLINE V input_gradient(const ChannelTerms<V>& terms, const V& x, const
 
 // Its sums are the bias's gradient, the weight's, and both times the weight.
 struct NormThenGate {
+  static constexpr int kSums = 2;  // that add_gradient() adds to
   static constexpr bool kHasGate = true;
 
   template <class Device, Gate kGate, class V>
@@ -67,6 +68,7 @@ struct NormThenGate {
 
 // Its sums are the gradients of the bias, the weight and v, and the weight's times the weight.
 struct GateThenScale {
+  static constexpr int kSums = 3;
   static constexpr bool kHasGate = true;
 
   template <class Device, Gate kGate, class V>
@@ -95,6 +97,7 @@ struct GateThenScale {
 // the left, Σqx on the right, and Σq on the right times the scale. B1's v is the scale too, so its
 // third sum goes into its fourth.
 struct Maximum {
+  static constexpr int kSums = 4;
   static constexpr bool kHasGate = false;
 
   template <class V>

@@ -53,8 +53,9 @@ CpuPlan share_images(const ImageNorm& problem) {
   return plan;
 }
 
-std::size_t doubles_for_each_channel(const CpuPlan& plan, int channels, int count) {
-  return plan.slabs * plan.pieces * channels * count * sizeof(double);
+// Both directions have four doubles for each channel of a part.
+std::size_t image_partials_bytes(const CpuPlan& plan, int channels) {
+  return plan.slabs * plan.pieces * channels * 4 * sizeof(double);
 }
 
 // `pieces` are a sample's strips of positions, and slabs are runs of those.
@@ -117,7 +118,7 @@ CpuPlan make_cpu_plan(const OverlapLossBackward& args) {
 CpuPlan make_cpu_plan(const ImageNormForward& args) {
   CpuPlan plan = share_images(args.problem);
   if (plan.is_split && has_statistics(args.problem))
-    plan.partials_bytes = doubles_for_each_channel(plan, args.problem.channels, 3);
+    plan.partials_bytes = image_partials_bytes(plan, args.problem.channels);
   return plan;
 }
 
@@ -125,11 +126,13 @@ CpuPlan make_cpu_plan(const ImageNormBackward& args) {
   const ImageNorm& problem = args.problem;
   CpuPlan plan = share_images(problem);
   if (!plan.is_split) {
-    plan.slab_rows = ceil_div(problem.samples, kEnoughTasks);
+    // A channel's partial sums cost about as much as 50 of its positions.
+    plan.slab_rows = std::max(ceil_div(problem.samples, kEnoughTasks),
+                              std::min(ceil_div(problem.samples, 4), 256 / problem.positions));
     plan.slabs = ceil_div(problem.samples, plan.slab_rows);
     if (!wants_parameter_gradients(args)) return plan;
   }
-  plan.partials_bytes = doubles_for_each_channel(plan, problem.channels, 4);
+  plan.partials_bytes = image_partials_bytes(plan, problem.channels);
   // The merged sums of each channel, and then of each group.
   plan.gradients_bytes =
       (problem.channels + (plan.is_split ? problem.samples * problem.groups : 0)) * kStatisticBytes;

@@ -12,14 +12,23 @@ namespace {
 // 128 threads are up to a third quicker than ones of 256 with the same tile.
 constexpr std::int64_t kBytesForThread = 200;
 constexpr int kTiledThreads = 256;
-constexpr int kHeldThreads = 256;
+// In elements for each multiprocessor. Below the first, half the grains shorten a thread's way
+// through the kernel. Up to the second, a problem is only a wave or two of held pieces.
+constexpr std::int64_t kLoadForAllRuns = 8 << 10;
+constexpr std::int64_t kSmallLoad = 64 << 10;
+// Smaller blocks take turns at their barriers, and larger ones need smaller clusters.
+constexpr int kHeldSplitThreads = 128;
+constexpr int kHeldRowThreads = 160;
+constexpr int kHeldPlaneThreads = 256;
 // For each operand that is loaded.
 constexpr std::int64_t kBlockBytes = 26 << 10;
 constexpr std::int64_t kSplitTileBytes = 16 << 10;
 constexpr std::int64_t kLeastBlockBytes = 8 << 10;
 constexpr int kSectorBytes = 32;
-// More tiles into one float32 accumulator would cost accuracy.
-constexpr std::int64_t kMostSplitTiles = 8;
+// Short pieces leave L2 with what the map reads first. More tiles than the second number would
+// cost a float32 accumulator its accuracy.
+constexpr std::int64_t kSplitTiles = 8;
+constexpr std::int64_t kMostSplitTiles = 64;
 constexpr int kMostSplitChannels = 128;
 constexpr int kPortableCluster = 8;
 
@@ -31,6 +40,12 @@ int largest_divisor(int number, std::int64_t most, Holds holds) {
     if (number % divisor == 0 && holds(divisor)) return divisor;
   }
   return 0;
+}
+
+// Whether most of a second read would come from L2.
+bool stays_in_cache(const ImageTraffic& traffic, const Card& card) {
+  return 4 * traffic.elements() * size_of(traffic.problem.input.dtype) <=
+         3 * std::int64_t{card.cache_bytes};
 }
 
 // What both kinds of piece choose alike.
@@ -48,11 +63,11 @@ class Layers {
   }
 
   // As many groups as make up `filling` channels, or else as few as read well.
-  [[nodiscard]] int whole_layer(std::int64_t filling) const {
+  [[nodiscard]] int whole_layer(std::int64_t filling, int unit) const {
     if (forced.channels) return *forced.channels;
     const int group = traffic.group_channels();
     const int most = most_channels(problem.channels);
-    const auto suits = [&](int groups) { return reads_well(groups * group, kPackBytes); };
+    const auto suits = [&](int groups) { return reads_well(groups * group, unit); };
     if (const int groups = largest_divisor(
             problem.groups, std::min<std::int64_t>(filling, most / 4) / group, suits))
       return groups * group;
@@ -67,7 +82,7 @@ class Layers {
     if (forced.channels) return *forced.channels;
     const int group = traffic.group_channels();
     const std::int64_t most = std::clamp<std::int64_t>(
-        filling, traffic.is_planar() ? 1 : kLineBytes / size_of(problem.input.dtype),
+        filling, traffic.is_planar() ? 1 : 2 * kLineBytes / size_of(problem.input.dtype),
         kMostSplitChannels);
     const auto fits_groups = [&](int channels) {
       return channels % group == 0 || group % channels == 0;
@@ -110,40 +125,89 @@ class Layers {
   }
 };
 
+// Registers keep a third as much in flight as shared memory, but take half the instructions. Tiles
+// win, by up to a third, only where a large forward pass waits for a cluster or has short planes.
 class HeldCuts : Layers {
  public:
   HeldCuts(const ImageTraffic& traffic, const Card& card, const Forced& forced)
       : Layers(traffic, card, forced),
-        // Small problems give a thread fewer grains, which shortens its way through the kernel.
-        runs_(forced.packs.value_or(static_cast<int>(std::clamp<std::int64_t>(
-            traffic.elements() / (4 * 512 * card.multiprocessors), 4, kHeldRuns)))),
-        in_block_(4 * runs_ * forced.threads.value_or(kHeldThreads)) {}
+        load_(traffic.elements() / card.multiprocessors),
+        runs_(forced.packs.value_or(load_ < kLoadForAllRuns ? kHeldRuns / 2 : kHeldRuns)) {
+    // A warp's load should take whole sectors of each plane.
+    if (traffic.is_planar() && !forced.packs)
+      runs_ = static_cast<int>(std::min<std::int64_t>(runs_, problem.positions / 16));
+  }
 
   [[nodiscard]] std::optional<ImagePass> whole() const {
-    const int channels = whole_layer(in_block_ / problem.positions);
+    if (!is_possible() || forced.held == 0) return std::nullopt;
+    const std::int64_t in_block =
+        elements_of(traffic.is_planar() ? kHeldPlaneThreads : kHeldRowThreads);
+    const int channels = whole_layer(in_block / problem.positions, kPackBytes);
+    if (forced.pieces) return pass_of(Step::whole, channels, *forced.pieces);
     const std::int64_t elements = channels * problem.positions;
-    const std::int64_t pieces = forced.pieces.value_or(
-        2 * elements <= 3 * in_block_
-            ? 1
-            : std::min<std::int64_t>(ceil_div(elements, in_block_), card.max_cluster));
+    // A cluster costs more than twice the threads.
+    if (elements <= 2 * in_block) {
+      if (const auto pass = pass_of(Step::whole, channels, 1)) return pass;
+    }
+    std::int64_t pieces = ceil_div(elements, in_block);
+    // Most planes are cut evenly by a power of two, which leaves no lane idle.
+    if (traffic.is_planar())
+      pieces = static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(pieces));
+    pieces = std::min<std::int64_t>(pieces, card.max_cluster);
+    for (std::int64_t fewer = pieces; fewer > 1 && load_ <= kSmallLoad; --fewer) {
+      const auto pass = pass_of(Step::whole, channels, fewer);
+      if (!pass) break;
+      if (runs_at_once(*pass)) return pass;
+    }
     return pass_of(Step::whole, channels, pieces);
   }
 
   [[nodiscard]] std::optional<ImagePass> split(Step step) const {
-    const int channels = split_layer(in_block_ / problem.positions);
-    const std::int64_t pieces = ceil_div(channels * problem.positions, in_block_);
-    // Many pieces would leave too many partial statistics.
-    if (step == Step::fold && pieces > 2 && forced.held != 1) return std::nullopt;
+    if (!is_possible()) return std::nullopt;
+    const bool is_cached = stays_in_cache(traffic, card);
+    const std::int64_t in_block =
+        elements_of(kHeldSplitThreads * (is_cached || traffic.is_backward() ? 1 : 2));
+    const int channels = split_layer(in_block / problem.positions);
+    const std::int64_t pieces = ceil_div(channels * problem.positions, in_block);
+    const bool is_good = traffic.is_backward() || load_ <= kSmallLoad / 2;
+    // A fold from memory is quicker in long pieces, which also leave fewer partial statistics.
+    const bool is_good_fold = (is_cached || (traffic.is_planar() && pieces <= kMaxCluster)) &&
+                              (is_good || problem.positions >= 4 * kHeldSplitThreads);
+    if (step == Step::map ? !is_wanted(forced.held_map, is_good || pieces > 2)
+                          : !is_wanted(forced.held, is_good_fold)) {
+      return std::nullopt;
+    }
     return pass_of(step, channels, pieces);
   }
 
+  // A cluster cannot span two groups of multiprocessors, and a second wave doubles the time.
+  [[nodiscard]] bool runs_at_once(const ImagePass& pass) const {
+    const int registers =
+        held_registers(kGrains[pass.grain], traffic.is_backward(), size_of(problem.input.dtype));
+    const int resident = std::max(
+        std::min(65536 / (registers * pass.threads), card.shared_bytes / pass.shared_bytes), 1);
+    return pass.blocks / pass.cluster <=
+           static_cast<unsigned>(card.resident_clusters[ceil_div(pass.cluster, resident)]);
+  }
+
  private:
+  static bool is_wanted(std::optional<int> choice, bool otherwise) {
+    return choice ? *choice == 1 : otherwise;
+  }
+
+  [[nodiscard]] bool is_possible() const {
+    return runs_ > 1 && traffic.is_uniform() && grain_of(problem.channels) > 0;
+  }
+
+  [[nodiscard]] std::int64_t elements_of(int threads) const {
+    return std::int64_t{4} * runs_ * forced.threads.value_or(threads);
+  }
+
   [[nodiscard]] std::optional<ImagePass> pass_of(Step step, int channels,
                                                  std::int64_t pieces) const {
     const int grain = grain_of(channels);
     const std::int64_t least = ceil_div(problem.positions, pieces);
-    if (grain == 0 || !traffic.is_uniform() || channels * least > 4 * runs_ * kMaxImageThreads)
-      return std::nullopt;
+    if (grain == 0 || channels * least > 4 * runs_ * kMaxImageThreads) return std::nullopt;
     const int positions = tile_positions(least, 1);
     int walkers = ceil_div(positions, runs_ * kGrains[grain].positions);
     // Each of a thread's loads starts on a sector.
@@ -151,8 +215,8 @@ class HeldCuts : Layers {
     return if_it_fits({step, grain, channels, walkers, positions, 1, 1, 1, true});
   }
 
-  int runs_;
-  std::int64_t in_block_;  // elements
+  std::int64_t load_;  // elements for each multiprocessor
+  int runs_;           // for each thread
 };
 
 class TiledCuts : Layers {
@@ -167,14 +231,15 @@ class TiledCuts : Layers {
                                 operands_ * kBlockBytes)) {}
 
   [[nodiscard]] std::optional<ImagePass> whole(int turns) const {
-    const int channels = whole_layer(block_bytes_ / channel_bytes_);
+    const int channels = whole_layer(block_bytes_ / channel_bytes_,
+                                     traffic.is_backward() ? kPackBytes : kSectorBytes);
     if (channels > most_channels(channels)) return std::nullopt;
     const std::int64_t layer_bytes = channels * channel_bytes_;
     const std::int64_t on_chip = card.shared_bytes / 4;
     std::int64_t pieces = std::min<std::int64_t>(
         std::bit_ceil<std::uint64_t>(ceil_div(2 * layer_bytes, 3 * block_bytes_)),
         kPortableCluster);
-    if (layer_bytes > pieces * on_chip) pieces = kMaxCluster;
+    while (layer_bytes > pieces * on_chip && pieces < kMaxCluster) pieces *= 2;
     pieces = std::min<std::int64_t>(pieces, card.max_cluster);
     // A piece's part of a plane should fill cache lines.
     if (traffic.is_planar() && layer_bytes <= on_chip)
@@ -210,12 +275,17 @@ class TiledCuts : Layers {
     // A layer of less than two tiles is taken as one.
     const std::int64_t tiles = std::max<std::int64_t>(channels * channel_bytes_ / tile_bytes, 1);
     ImageCut cut = cut_of(step, channels, ceil_div(problem.positions, tiles));
-    const std::int64_t for_each_block = all_bytes_ / tile_bytes / (16 * card.multiprocessors);
-    const std::int64_t wanted =
-        step == Step::map ? forced.waves.value_or(2)
-                          : forced.rounds.value_or(static_cast<int>(
-                                std::clamp<std::int64_t>(for_each_block, 2, kMostSplitTiles)));
     const std::int64_t real_tiles = ceil_div(problem.positions, cut.tile_positions);
+    std::int64_t wanted = std::clamp<std::int64_t>(
+        all_bytes_ / tile_bytes / (16 * card.multiprocessors), 2, kSplitTiles);
+    // A fold of rows ends with four entries from each thread. So whole samples, if they fill the
+    // card, are 4% quicker.
+    const std::int64_t units = problem.samples * (problem.channels / channels);
+    if (!traffic.is_planar() && real_tiles <= kMostSplitTiles &&
+        2 * units >= 3 * card.multiprocessors)
+      wanted = real_tiles;
+    wanted = step == Step::map ? forced.waves.value_or(2)
+                               : forced.rounds.value_or(static_cast<int>(wanted));
     cut.piece_tiles = static_cast<int>(ceil_div(real_tiles, ceil_div(real_tiles, wanted)));
     return cut;
   }
@@ -225,9 +295,15 @@ class TiledCuts : Layers {
     const int grain = grain_of(channels);
     const int slots = channels / kGrains[grain].channels;
     require(slots > 0 && positions < 1 << 20, "the tiles do not fit in shared memory");
-    const std::int64_t threads = forced.threads.value_or(static_cast<int>(std::clamp<std::int64_t>(
-        channels * positions * traffic.loaded_bytes() / kBytesForThread, 2 * kWarp,
-        traffic.is_planar() ? kTiledThreads : kTiledThreads / operands_)));
+    // A fold of rows in several tiles pays for its threads only once.
+    const bool is_long_fold =
+        step == Step::fold && !traffic.is_planar() && 4 * positions < problem.positions;
+    const std::int64_t threads = forced.threads.value_or(
+        is_long_fold ? kTiledThreads
+                     : static_cast<int>(std::clamp<std::int64_t>(
+                           channels * positions * traffic.loaded_bytes() / kBytesForThread,
+                           kTiledThreads / 2,
+                           traffic.is_planar() ? kTiledThreads : kTiledThreads / operands_)));
     const std::int64_t grains = ceil_div(positions, kGrains[grain].positions);
     int walkers =
         static_cast<int>(std::clamp<std::int64_t>((threads + slots / 2) / slots, 1, grains));
@@ -266,20 +342,29 @@ std::optional<ImagePass> whole_pass(const ImageTraffic& traffic, bool sums_param
                                     const Card& card, const Forced& forced) {
   if (forced.split == 1 || joins_samples(traffic.problem)) return std::nullopt;
   const int turns = sums_parameters ? forced.turns.value_or(turns_for_gradients(traffic)) : 1;
-  if (forced.held != 0 && turns == 1) {
-    if (const auto pass = HeldCuts(traffic, card, forced).whole()) return pass;
+  const HeldCuts held_cuts(traffic, card, forced);
+  const auto held = turns == 1 ? held_cuts.whole() : std::nullopt;
+  if (forced.held == 1 || (held && (held->cluster == 1 || held_cuts.runs_at_once(*held))))
+    return held;
+  const bool is_small_cluster = held && held->cluster <= kPortableCluster;
+  if (is_small_cluster && (traffic.is_planar() || traffic.is_backward())) return held;
+  // The largest clusters start so slowly that a second read from L2 is up to a fifth quicker.
+  if (!is_small_cluster && turns == 1 && forced.split != 0 && stays_in_cache(traffic, card) &&
+      (held || held_cuts.split(Step::fold))) {
+    return std::nullopt;
   }
-  return forced.held == 1 ? std::nullopt : TiledCuts(traffic, card, forced).whole(turns);
+  const auto tiled = TiledCuts(traffic, card, forced).whole(turns);
+  const bool prefers_held = !tiled || (traffic.is_backward() && !traffic.is_planar() &&
+                                       tiled->cluster > kPortableCluster);
+  return held && prefers_held ? held : tiled;
 }
 
 ImagePass split_pass(const ImageTraffic& traffic, Step step, const Card& card,
                      const Forced& forced) {
   require(forced.split != 0, "these groups must be split");
-  const std::optional<int> held = step == Step::map ? forced.held_map : forced.held;
-  if (held != 0) {
-    if (const auto pass = HeldCuts(traffic, card, forced).split(step)) return *pass;
-  }
-  require(held != 1, "this piece cannot be held in registers");
+  if (const auto pass = HeldCuts(traffic, card, forced).split(step)) return *pass;
+  require((step == Step::map ? forced.held_map : forced.held) != 1,
+          "this piece cannot be held in registers");
   return TiledCuts(traffic, card, forced).split(step);
 }
 

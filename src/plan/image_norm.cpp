@@ -50,7 +50,7 @@ ImagePlan make_plan(const ImageNormBackward& args, const Card& card, const Force
 
 std::string describe(const ImagePlan& plan) {
   const auto word = [](const char* name, std::int64_t value) {
-    return " " + std::string(name) + "=" + std::to_string(value);
+    return std::string(" ").append(name).append("=").append(std::to_string(value));
   };
   const ImagePass& pass = plan.first ? *plan.first : plan.map.value();
   const ImageTiling& tiling = pass.tiling;

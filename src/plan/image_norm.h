@@ -56,6 +56,7 @@ struct ImageTiling {
   bool reversed;      // the first block takes the last piece
   bool slots_first;   // neighbouring threads have neighbouring slots, not the same one
   bool merges_slot;   // forward: a slot's channels have one entry in the table
+  bool is_one_team;   // a held layer is one group, whose warps fold without the table
   unsigned channels;  // in a layer
   unsigned layers;
   unsigned slots;

@@ -33,10 +33,19 @@ void share_tables(const ImageTraffic& traffic, ImagePass& pass) {
   tiling.merges_slot = !traffic.is_backward() && span % in_slot == 0;
   const int merged = tiling.merges_slot ? in_slot : 1;
   const int run = tiling.slots_first ? in_slot / merged * tiling.walkers : 1;
+  const int groups = static_cast<int>(tiling.channels) / span;
+  const int warps = pass.threads / kWarp;
+  // TeamFold needs the threads that hold nothing to come last.
+  tiling.is_one_team = pass.holds && tiling.step == Step::whole && groups == 1 &&
+                       warps * pass.cluster <= 2 * kWarp &&
+                       tiling.last_positions >= tiling.walkers * kGrains[pass.grain].positions;
+  // A cluster's mail is folded anyway, so warps to spare each take a part of a group.
+  int parts = pass.cluster > 1 ? std::max(std::min(warps / groups, kWarp / pass.cluster), 1) : 1;
+  while (span / merged % parts != 0) --parts;
   tiling.by_group =
-      Segments::of(tiling.channels / span, span / merged * tiling.walkers, run, pass.threads);
+      Segments::of(groups * parts, span / merged / parts * tiling.walkers, run, pass.threads);
   tiling.by_channel = Segments::of(tiling.channels, tiling.walkers, run, pass.threads);
-  tiling.mail = Segments::of(tiling.by_group.count, pass.cluster, 1, pass.threads);
+  tiling.mail = Segments::of(groups, parts * pass.cluster, 1, pass.threads);
 }
 
 void share_rooms(const ImageTraffic& traffic, ImagePass& pass) {
@@ -52,6 +61,8 @@ void share_rooms(const ImageTraffic& traffic, ImagePass& pass) {
   }
   if (tiling.step == Step::whole) {
     rooms.totals = pass.cluster > 1 ? kPackBytes + tiling.mail.bytes() : 0;
+    if (tiling.is_one_team)
+      rooms.totals = Geometry{.threads = pass.threads, .cluster = pass.cluster}.fold_bytes();
     rooms.table = rooms.totals + tiling.by_group.count * kStatisticBytes;
     rooms.stages = rooms.table + tiling.by_group.bytes();
   }

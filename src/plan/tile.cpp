@@ -60,21 +60,21 @@ TileLayout lay_out_tile(const TiledOperand& operand, int items, int lanes, int b
   layout.segments_in_pass = block_threads / layout.packs;
   const int padded = layout.packs * kPackBytes;
   const int phase = static_cast<int>(layout.segment_stride % kPackBytes);
-  if (is_one_stack) {
-    layout.pitch = static_cast<int>(depth_stride);
-  } else if (is_planar) {
+  if (is_planar && !is_one_stack) {
     // A warp reads a run of items from each of `lanes` segments, which then follow each other
     // through the banks.
     const int run = round_up(kWarp / lanes * size, kPackBytes);
     layout.pitch = lanes == 1 ? pitch_of(padded, phase, kPackBytes)
                               : pitch_of(padded, run + phase, std::min(2 * run, kAllBanks));
-  } else if (!is_one_run) {
+  } else if (!is_planar && !is_one_run) {
     layout.pitch = pitch_of(padded, kPackBytes + phase, 2 * kPackBytes);
   }
   layout.pass_pitch = layout.segments_in_pass * layout.pitch;
   layout.pass_stride = layout.segments_in_pass * layout.segment_stride;
   layout.item_step = is_planar ? size : is_one_run ? layout.item_bytes : layout.pitch;
-  layout.depth_step = is_planar ? layout.pitch : size;
+  layout.depth_step = is_one_stack ? static_cast<int>(depth_stride)
+                      : is_planar  ? layout.pitch
+                                   : size;
 
   const int last_segment = layout.segments + items * layout.item_segments - 1;
   layout.shared_bytes =

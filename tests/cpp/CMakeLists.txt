@@ -28,8 +28,8 @@ if(NOT GTest_FOUND)
   endif()
 endif()
 
-add_executable(foldnorm_tests api_test.cpp image_plan_test.cpp plan_test.cpp statistics_test.cpp
-               tanimoto_plan_test.cpp)
+add_executable(foldnorm_tests api_test.cpp image_api_test.cpp image_plan_test.cpp plan_test.cpp
+               statistics_test.cpp tanimoto_plan_test.cpp)
 target_link_libraries(foldnorm_tests PRIVATE foldnorm foldnorm_plan GTest::gtest_main)
 if(FOLDNORM_CUDA_VERSION)
   find_package(CUDAToolkit REQUIRED)
