@@ -33,6 +33,9 @@ Tensors composite_image_gradients(const Tensor& grad, const Tensors& saved,
 }
 
 struct FusedImageNorm : torch::autograd::Function<FusedImageNorm> {
+  // The options and eps, in one entry since each costs a hash table's node.
+  using Saved =
+      std::tuple<std::int64_t, std::int64_t, std::int64_t, std::int64_t, std::int64_t, double>;
   using Run = c10::function_ref<OutputAndStatistics()>;
 
   static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& input,
@@ -42,14 +45,17 @@ struct FusedImageNorm : torch::autograd::Function<FusedImageNorm> {
     std::tie(output, *statistics) = run();
     context->save_for_backward({input, weight.value_or(Tensor()), bias.value_or(Tensor()),
                                 v.value_or(Tensor()), *statistics});
-    context->saved_data["options"] = options;
-    context->saved_data["eps"] = eps;
+    context->saved_data["settings"] =
+        Saved(options[0], options[1], options[2], options[3], options[4], eps);
     return output;
   }
 
   static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& grads) {
     const Tensors saved = context->get_saved_variables();
-    const at::DimVector options = context->saved_data["options"].toDimVector();
+    std::array<std::int64_t, 5> options = {};
+    double eps = 0;
+    std::tie(options[0], options[1], options[2], options[3], options[4], eps) =
+        context->saved_data["settings"].to<Saved>();
     std::array<bool, 4> wanted = {};
     std::size_t edge = 0;  // absent operands have none
     for (std::size_t i = 0; i < wanted.size(); ++i)
@@ -57,8 +63,8 @@ struct FusedImageNorm : torch::autograd::Function<FusedImageNorm> {
 
     Tensors found;
     if (at::GradMode::is_enabled() || !kernels_serve(grads[0])) {
-      found = composite_image_gradients(grads[0], saved, ImageOptions::from_list(options),
-                                        context->saved_data["eps"].toDouble(), wanted);
+      found =
+          composite_image_gradients(grads[0], saved, ImageOptions::from_list(options), eps, wanted);
     } else {
       static const auto backward = find_operator<ImageBackwardOp>("foldnorm::_image_norm_backward");
       const at::AutoDispatchBelowADInplaceOrView below;

@@ -24,8 +24,7 @@ class _EvoNorm(torch.nn.Module):
         self.eps = eps
         self.weight = torch.nn.Parameter(torch.ones(num_features, **placement))
         self.bias = torch.nn.Parameter(torch.zeros(num_features, **placement))
-        v = torch.nn.Parameter(torch.ones(num_features, **placement)) if has_v else None
-        self.register_parameter("v", v)
+        self.v = torch.nn.Parameter(torch.ones(num_features, **placement)) if has_v else None
 
     def reset_parameters(self) -> None:
         torch.nn.init.ones_(self.weight)
@@ -231,7 +230,7 @@ class EvoNorm2dB0(_BatchEvoNorm):
 
 
 class EvoNorm2dB1(_BatchEvoNorm):
-    """x / max(batch std, (x + 1) * instance rms), or without `apply_act` x; then weight and bias."""
+    """x / max(batch std, (x + 1) * instance rms), or x without `apply_act`; then weight, bias."""
 
     _variant = "B1"
 

@@ -44,10 +44,6 @@ def as_fused(activation: Activation) -> Activation:
     return _FUSED_MODULES.get(type(activation), activation)
 
 
-def is_fused(activation: Activation) -> bool:
-    return activation is None or (isinstance(activation, str) and activation in FUSED_ACTIVATIONS)
-
-
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -63,7 +59,7 @@ def group_norm(
     "silu", "relu" and "gelu" are fused. Any other name, module or function is applied afterwards.
     """
     after = None
-    if not is_fused(activation):
+    if activation not in FUSED_ACTIVATIONS:
         activation = as_fused(
             activation_named(activation) if isinstance(activation, str) else activation
         )

@@ -20,10 +20,10 @@ from foldnorm.evo_norm import (
 )
 from foldnorm.functional import Device, Shape, layer_norm, rms_norm, tanimoto
 from foldnorm.image_norms import (
+    FUSED_ACTIVATIONS,
     Activation,
     activation_named,
     group_norm,
-    is_fused,
     layer_norm_2d,
     rms_norm_2d,
 )
@@ -200,7 +200,7 @@ class GroupNorm(torch.nn.GroupNorm):
         **options: Any,
     ) -> None:
         super().__init__(num_groups, num_channels, eps, affine, device, dtype, **options)
-        if isinstance(activation, str) and not is_fused(activation):
+        if isinstance(activation, str) and activation not in FUSED_ACTIVATIONS:
             activation = activation_named(activation)
         self.activation = activation
 

@@ -10,6 +10,7 @@ void check_labels(const OverlapLoss& problem) {
     for (std::int64_t sample = 0; sample < problem.samples; ++sample) {
       const auto* labels =
           static_cast<const decltype(type)*>(target.data) + sample * target.strides[0];
+      // NOLINTNEXTLINE(bugprone-signed-char-misuse): an int8 label is a number
       for (const std::int64_t label : std::span(labels, problem.positions)) {
         if ((label >= 0 && label < problem.classes) || (target.ignores && label == target.ignored))
           continue;

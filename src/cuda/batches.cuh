@@ -76,7 +76,8 @@ class RunningMoments {
       sums[0] += sums[1];
       squares[0] += squares[1];
     }
-    add(B * R / N, sums, squares);
+    constexpr int kInSet = B * R / N;
+    add(kInSet, sums, squares);
   }
 
   __device__ __forceinline__ Moments operator[](int j) const {

@@ -6,6 +6,18 @@
 
 namespace foldnorm::cuda {
 
+// The counts are tuned for sm_90. Other cards need a few more, as do the B formulas' terms.
+template <class Piece>
+constexpr int registers_for(bool has_more_terms) {
+#if __CUDA_ARCH__ == 900
+  constexpr int kSpare = 0;
+#else
+  constexpr int kSpare = 8;
+#endif
+  return std::min(Piece::kRegisters + kSpare + (has_more_terms && Piece::kHolds ? 8 : 0),
+                  65536 / plan::kMaxImageThreads);
+}
+
 // Calls body(std::type_identity of the piece's class, the launch's shape).
 template <bool kBackward, class Body>
 void with_piece(const plan::ImagePass& pass, DType dtype, bool overlaps, Body&& body) {

@@ -86,7 +86,7 @@ __device__ __forceinline__ void differentiate(const Math<Family>& math,
 
 // `partials` is null if nobody needs each channel's sums.
 template <class Family, class Piece>
-__global__ void __maxnreg__(Piece::kRegisters)
+__global__ void __maxnreg__(registers_for<Piece>(false))
     image_backward(const __grid_constant__ Math<Family> math,
                    const __grid_constant__ ImageTiling tiling, Total* partials, Totals totals) {
   if (tiling.step != Step::map) let_next_kernel_start();

@@ -6,9 +6,8 @@ namespace {
 template <class Family>
 using Math = ImageMath<Family, Gpu, ImageNormForward>;
 
-// The B formulas have two more terms to keep.
 template <class Family, class Piece>
-__global__ void __maxnreg__(Piece::kRegisters + (Math<Family>::kMaximum && Piece::kHolds ? 8 : 0))
+__global__ void __maxnreg__(registers_for<Piece>(Math<Family>::kMaximum))
     image_forward(const __grid_constant__ Math<Family> math,
                   const __grid_constant__ ImageTiling tiling, Partial<Moments>* partials) {
   constexpr int N = Piece::Block::kChannels;

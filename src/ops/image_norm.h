@@ -74,7 +74,7 @@ class ImageMath {
     terms.gain = kMaximum ? terms.weight : terms.weight * group.scale;
     if constexpr (kMaximum) {
       // A comparison with NaN chooses the right side, so that must be NaN too.
-      if (terms.floor != terms.floor) terms.scale = terms.floor;
+      if (is_nan(terms.floor)) terms.scale = terms.floor;
       if (args.problem.formula == ImageFormula::evo_norm_b1) terms.v = terms.scale;
     }
     return terms;

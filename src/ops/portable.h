@@ -36,6 +36,14 @@ FOLDNORM_INLINE float inverse_sqrt(float x) {
 #endif
 }
 
+FOLDNORM_INLINE bool is_nan(float x) {
+#ifdef __CUDA_ARCH__
+  return isnan(x);
+#else
+  return __builtin_isnan(x) != 0;
+#endif
+}
+
 FOLDNORM_INLINE float square_root(float x) {
 #ifdef __CUDA_ARCH__
   float root;  // within a unit in the last place

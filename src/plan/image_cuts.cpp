@@ -13,20 +13,23 @@ namespace {
 constexpr std::int64_t kBytesForThread = 200;
 constexpr int kTiledThreads = 256;
 // In elements for each multiprocessor. Below the first, half the grains shorten a thread's way
-// through the kernel. Up to the second, a problem is only a wave or two of held pieces.
+// through the kernel. Up to the second, a problem is only a wave or two of held pieces. Above the
+// third, a forward pass of planes is up to 9% quicker in tiles.
 constexpr std::int64_t kLoadForAllRuns = 8 << 10;
 constexpr std::int64_t kSmallLoad = 64 << 10;
+constexpr std::int64_t kLargeLoad = 256 << 10;
 // Smaller blocks take turns at their barriers, and larger ones need smaller clusters.
 constexpr int kHeldSplitThreads = 128;
 constexpr int kHeldRowThreads = 160;
 constexpr int kHeldPlaneThreads = 256;
+constexpr int kMostHeldPieces = 64;  // of a fold; more leave too many partial statistics
 // For each operand that is loaded.
 constexpr std::int64_t kBlockBytes = 26 << 10;
 constexpr std::int64_t kSplitTileBytes = 16 << 10;
 constexpr std::int64_t kLeastBlockBytes = 8 << 10;
 constexpr int kSectorBytes = 32;
-// Short pieces leave L2 with what the map reads first. More tiles than the second number would
-// cost a float32 accumulator its accuracy.
+// Short pieces of planes leave L2 with what the map reads first. More tiles than the second number
+// would cost a float32 accumulator its accuracy.
 constexpr std::int64_t kSplitTiles = 8;
 constexpr std::int64_t kMostSplitTiles = 64;
 constexpr int kMostSplitChannels = 128;
@@ -91,6 +94,11 @@ class Layers {
       return fits_groups(channels) && reads_well(channels, kSectorBytes);
     };
     if (const int channels = largest_divisor(problem.channels, most, suits)) return channels;
+    if (const int channels = largest_divisor(problem.channels, most, [&](int each) {
+          return fits_groups(each) && reads_well(each, kPackBytes);
+        })) {
+      return channels;
+    }
     if (const int channels = largest_divisor(problem.channels, kMaxImageThreads, suits))
       return channels;
     return largest_divisor(problem.channels, kMaxImageThreads, fits_groups);
@@ -126,7 +134,7 @@ class Layers {
 };
 
 // Registers keep a third as much in flight as shared memory, but take half the instructions. Tiles
-// win, by up to a third, only where a large forward pass waits for a cluster or has short planes.
+// win only in a large forward pass, by up to a third if it waits for a cluster.
 class HeldCuts : Layers {
  public:
   HeldCuts(const ImageTraffic& traffic, const Card& card, const Forced& forced)
@@ -171,7 +179,7 @@ class HeldCuts : Layers {
     const std::int64_t pieces = ceil_div(channels * problem.positions, in_block);
     const bool is_good = traffic.is_backward() || load_ <= kSmallLoad / 2;
     // A fold from memory is quicker in long pieces, which also leave fewer partial statistics.
-    const bool is_good_fold = (is_cached || (traffic.is_planar() && pieces <= kMaxCluster)) &&
+    const bool is_good_fold = (is_cached || (traffic.is_planar() && pieces <= kMostHeldPieces)) &&
                               (is_good || problem.positions >= 4 * kHeldSplitThreads);
     if (step == Step::map ? !is_wanted(forced.held_map, is_good || pieces > 2)
                           : !is_wanted(forced.held, is_good_fold)) {
@@ -251,6 +259,8 @@ class TiledCuts : Layers {
     const std::int64_t cached = card.cache_bytes / (8 * card.multiprocessors);
     if (piece_bytes > on_chip + cached && forced.split != 0) return std::nullopt;
     const bool stays = piece_bytes <= 3 * on_chip / 2;
+    // In the largest clusters that is up to half slower than a split.
+    if (!stays && pieces > kPortableCluster && forced.split != 0) return std::nullopt;
     const std::int64_t tiles =
         forced.rounds.value_or(stays ? 1 : static_cast<int>(ceil_div(piece_bytes, on_chip / 2)));
     ImageCut cut = cut_of(Step::whole, channels, ceil_div(problem.positions, pieces * tiles));
@@ -278,12 +288,15 @@ class TiledCuts : Layers {
     const std::int64_t real_tiles = ceil_div(problem.positions, cut.tile_positions);
     std::int64_t wanted = std::clamp<std::int64_t>(
         all_bytes_ / tile_bytes / (16 * card.multiprocessors), 2, kSplitTiles);
-    // A fold of rows ends with four entries from each thread. So whole samples, if they fill the
-    // card, are 4% quicker.
-    const std::int64_t units = problem.samples * (problem.channels / channels);
-    if (!traffic.is_planar() && real_tiles <= kMostSplitTiles &&
-        2 * units >= 3 * card.multiprocessors)
-      wanted = real_tiles;
+    // A fold of rows ends with four entries from each thread, so one wave of long pieces is up to
+    // 9% quicker.
+    if (!traffic.is_planar()) {
+      const std::int64_t units = problem.samples * (problem.channels / channels);
+      wanted = std::min(
+          ceil_div(real_tiles, std::max<std::int64_t>(2 * card.multiprocessors / units, 1)),
+          kMostSplitTiles);
+    }
+    wanted = real_tiles;
     wanted = step == Step::map ? forced.waves.value_or(2)
                                : forced.rounds.value_or(static_cast<int>(wanted));
     cut.piece_tiles = static_cast<int>(ceil_div(real_tiles, ceil_div(real_tiles, wanted)));
@@ -344,10 +357,16 @@ std::optional<ImagePass> whole_pass(const ImageTraffic& traffic, bool sums_param
   const int turns = sums_parameters ? forced.turns.value_or(turns_for_gradients(traffic)) : 1;
   const HeldCuts held_cuts(traffic, card, forced);
   const auto held = turns == 1 ? held_cuts.whole() : std::nullopt;
-  if (forced.held == 1 || (held && (held->cluster == 1 || held_cuts.runs_at_once(*held))))
-    return held;
-  const bool is_small_cluster = held && held->cluster <= kPortableCluster;
-  if (is_small_cluster && (traffic.is_planar() || traffic.is_backward())) return held;
+  if (forced.held == 1) return held;
+  const bool is_small_cluster =
+      held && (held->cluster <= kPortableCluster ||
+               (traffic.is_planar() && held->threads <= kHeldPlaneThreads));
+  const std::int64_t load = traffic.elements() / card.multiprocessors;
+  const bool suits_registers =
+      traffic.is_backward() ||
+      (traffic.is_planar() ? load <= kLargeLoad
+                           : load <= kSmallLoad || (held && held->cluster == 1));
+  if ((is_small_cluster && suits_registers) || (held && held_cuts.runs_at_once(*held))) return held;
   // The largest clusters start so slowly that a second read from L2 is up to a fifth quicker.
   if (!is_small_cluster && turns == 1 && forced.split != 0 && stays_in_cache(traffic, card) &&
       (held || held_cuts.split(Step::fold))) {

@@ -28,9 +28,11 @@ def assert_twins(ours, theirs, x):
         output = module(image.requires_grad_() * 1)
         leaves = [image, *module.parameters()]
         gradients = torch.autograd.grad(output, leaves, incoming.to(output.dtype))
-        results.append([output, *gradients, *module.buffers()])
-    for found, expected in zip(*results, strict=True):
-        assert_accurate(found, expected)
+        results.append([output, *module.buffers(), *gradients])
+    for index, (found, expected) in enumerate(zip(*results, strict=True)):
+        # A parameter's gradient is a sum of terms as large as the incoming ones, which may cancel.
+        is_sum = index >= len(results[0]) - len(leaves) + 1
+        assert_accurate(found, expected, scale=incoming.norm() if is_sum else 0)
 
 
 @pytest.mark.parametrize("last", [False, True])

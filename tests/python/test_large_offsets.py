@@ -62,7 +62,9 @@ def test_columns_and_classes_far_apart(width, device):
 @pytest.mark.parametrize("formula", FAMILIES)
 def test_samples_channels_and_positions_far_apart(formula, device):
     spread = far_apart(torch.randn(3, 4096, device=device).half(), device)
-    samples, rows = spread.unflatten(1, (16, 16, 16)), spread[:, :16].T[None, :, None]
+    stride = spread.stride(0)
+    samples = spread.unflatten(1, (16, 16, 16))
+    rows = spread.as_strided((1, 16, 1, 3), (3 * stride, 1, 3 * stride, stride))
     for x in (samples, spread.unflatten(1, (64, 64))[None], rows):
         module = make_module(formula, x.shape[1], 1, torch.float32, device)
         check_module(formula, module, x, arrange=lambda _, x=x: x)

@@ -41,7 +41,7 @@ def eager(case: Case, device: torch.device) -> Provider:
 
     def evo_s0(x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
         w, b, v = (p.to(x.dtype)[:, None, None] for p in parameters)
-        grouped = x.unflatten(1, (GROUPS, -1))
+        grouped = torch.unflatten(x, 1, (GROUPS, -1))
         variance = grouped.float().var((2, 3, 4), correction=0, keepdim=True)
         std = (variance + _EPS).sqrt().to(x.dtype).expand(-1, -1, channels // GROUPS, -1, -1)
         return (x * (x * v).sigmoid() / std.flatten(1, 2) * w + b,)
