@@ -35,6 +35,7 @@ void expect_valid(const ImagePlan& plan, const ImageNorm& problem, const Card& c
     if (!pass) continue;
     const ImageTiling& tiling = pass->tiling;
     EXPECT_LE(pass->shared_bytes, card.shared_bytes);
+    EXPECT_LE(tiling.piece_tiles, 64) << "a thread's float32 sums would lose accuracy";
     EXPECT_LE(pass->cluster, card.max_cluster);
     EXPECT_EQ(tiling.slots * kGrains[pass->grain].channels * tiling.layers, problem.channels);
     EXPECT_EQ(std::int64_t{tiling.tiles - 1} * tiling.tile_positions + tiling.last_positions,
