@@ -24,7 +24,7 @@ bench: build
 
 build:
 	@$(NEED) requirements/build.txt
-	@echo "Compiling the core. With nvcc, the first time takes about ten minutes on two cores."
+	@echo "Compiling the core. With nvcc, the first time takes about seven minutes on two cores."
 	$(INSTALL)
 	@foldnorm info
 
