@@ -27,11 +27,11 @@ add_library(foldnorm_plan OBJECT src/plan/cpu.cpp src/plan/forced.cpp src/plan/g
             src/plan/row_pass.cpp src/plan/tanimoto.cpp src/plan/column_tanimoto.cpp
             src/plan/exact_tanimoto.cpp src/plan/overlap_loss.cpp src/plan/tile.cpp
             src/plan/channel_norm.cpp src/plan/image_norm.cpp src/plan/image_pass.cpp
-            src/plan/image_cuts.cpp src/plan/segments.cpp)
+            src/plan/image_cuts.cpp src/plan/segments.cpp src/plan/fingerprints.cpp)
 target_include_directories(foldnorm_plan PUBLIC include)
 
 add_library(foldnorm SHARED src/api/checks.cpp src/api/entry_points.cpp src/cpu/choose.cpp
-            src/api/image_checks.cpp src/cpu/check_labels.cpp)
+            src/api/image_checks.cpp src/api/fingerprint_checks.cpp src/cpu/check_labels.cpp)
 add_library(foldnorm::foldnorm ALIAS foldnorm)
 target_include_directories(foldnorm PUBLIC include)
 target_compile_features(foldnorm PUBLIC cxx_std_20)
@@ -40,7 +40,7 @@ target_compile_definitions(foldnorm PRIVATE FOLDNORM_CUDA_VERSION="${FOLDNORM_CU
                            FOLDNORM_CUDA_ARCHITECTURES="${FOLDNORM_CUDA_BUILT_FOR}")
 
 function(add_cpu_kernels isa)
-  add_library(foldnorm_${isa} OBJECT src/cpu/kernels.cpp)
+  add_library(foldnorm_${isa} OBJECT src/cpu/kernels.cpp src/cpu/fingerprints.cpp)
   target_include_directories(foldnorm_${isa} PRIVATE include)
   target_compile_definitions(foldnorm_${isa} PRIVATE FOLDNORM_ISA=${isa} FOLDNORM_ISA_NAME="${isa}")
   target_compile_options(foldnorm_${isa} PRIVATE -fno-math-errno ${ARGN})
@@ -54,6 +54,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # GCC 12 warns about its own AVX-512 header.
   add_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
                   "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized$<SEMICOLON>-Wno-uninitialized>")
+  set_source_files_properties(src/cpu/fingerprints.cpp PROPERTIES COMPILE_OPTIONS
+                              "$<$<STREQUAL:$<TARGET_PROPERTY:NAME>,foldnorm_avx512>:-mavx512vpopcntdq>")
 endif()
 
 if(FOLDNORM_CUDA_VERSION)
@@ -65,6 +67,7 @@ if(FOLDNORM_CUDA_VERSION)
     src/cuda/loss_backward.cu src/cuda/loss_forward.cu src/cuda/tanimoto_columns.cu
     src/cuda/tanimoto_exact.cu src/cuda/tanimoto_pairwise.cu src/cuda/tanimoto_tiled.cu
     src/cuda/image_norm_backward.cu src/cuda/image_norm_forward.cu src/cuda/channel_norm.cu
+    src/cuda/image_norm_small.cu src/cuda/fingerprint_pairs.cu src/cuda/fingerprint_top_k.cu
     src/cuda/row_norm.cu src/cuda/tanimoto.cu src/cuda/floor.cu src/cuda/device.cu)
 else()
   target_sources(foldnorm PRIVATE src/cuda/absent.cpp)

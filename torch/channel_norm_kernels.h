@@ -1,4 +1,4 @@
-// The row norms' kernels for rows that are the channels of planes. Tensors are (N, H, W, C) views.
+// The row norms' kernels for rows that are the channels of planes.
 #pragma once
 
 #include "foldnorm/channel_norm.h"
@@ -6,26 +6,28 @@
 
 namespace foldnorm::binding {
 
-inline Tensor allocate_planes(const Tensor& like, at::ScalarType dtype) {
-  return prepared_for_writing(
-      at::empty_permuted_symint(like.sym_sizes(), {0, 3, 1, 2}, like.options().dtype(dtype)));
+// Whether a dense (N, C, H, W) tensor of this one's format has no adjacent channels.
+inline bool is_planes(const Tensor& image) {
+  return image.suggest_memory_format() == at::MemoryFormat::Contiguous && image.size(1) != 1 &&
+         positions_of(image) != 1;
 }
 
-// Otherwise the rows are copied.
-inline bool channel_kernels_serve(const Tensor& input) {
-  return input.numel() > 0 && input.size(3) <= most_norm_channels(context_for(input));
+// Otherwise the channels are taken as rows, after a copy if they are planes.
+inline bool channel_kernels_serve(const Tensor& image) {
+  return is_planes(image) && image.numel() > 0 &&
+         image.size(1) <= most_norm_channels(context_for(image));
 }
 
 // The problem, and the tensors that it points into.
 class ChannelProblem {
  public:
   ChannelProblem(const Tensor& input, const MaybeTensor& weight, bool centered)
-      : planes_(with_adjacent_positions(as_image(input))),
+      : planes_(with_adjacent_positions(input)),
         input_(planes_, at::MemoryFormat::Contiguous),
         weight_(weight, 1),
         problem_{centered ? Norm::layer : Norm::rms,
                  input.size(0),
-                 static_cast<int>(input.size(3)),
+                 static_cast<int>(input.size(1)),
                  positions_of(planes_),
                  input_.volume(),
                  weight_.vector()} {}
@@ -35,25 +37,21 @@ class ChannelProblem {
     const InputRows shift(bias, 1);
     run_beside(planes_,
                ChannelNormForward{problem_, shift.vector(), static_cast<float>(eps),
-                                  output_volume(as_image(output)), means_after(rstd), rstd},
+                                  output_volume(output), means_after(rstd), rstd},
                Direction::forward);
   }
 
   void backward(const Tensor& grad_output, const float* rstd, const Tensor& grad_input,
                 const Tensor& grad_weight, const Tensor& grad_bias) const {
-    const InputVolume incoming(as_image(grad_output), at::MemoryFormat::Contiguous);
+    const InputVolume incoming(grad_output, at::MemoryFormat::Contiguous);
     run_beside(planes_,
                ChannelNormBackward{problem_, means_after(rstd), rstd, incoming.volume(),
-                                   output_volume(as_image(grad_input)), output_vector(grad_weight),
+                                   output_volume(grad_input), output_vector(grad_weight),
                                    output_vector(grad_bias)},
                Direction::backward);
   }
 
  private:
-  static Tensor as_image(const Tensor& rows) {
-    return rows.defined() ? rows.permute({0, 3, 1, 2}) : rows;
-  }
-
   static Tensor with_adjacent_positions(const Tensor& image) {
     return image.stride(image.size(3) > 1 ? 3 : 2) == 1 ? image : image.contiguous();
   }

@@ -1,5 +1,6 @@
 #include "core.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <sys/mman.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
@@ -112,8 +113,17 @@ InputRows::InputRows(const Tensor& tensor, std::int64_t dims) {
   rows_ = found.value();
 }
 
-Tensor allocate(c10::SymIntArrayRef sizes, const Tensor& beside, at::ScalarType dtype) {
-  return prepared_for_writing(at::empty_symint(sizes, beside.options().dtype(dtype)));
+Tensor allocate(c10::SymIntArrayRef sizes, const Tensor& beside, at::ScalarType dtype,
+                at::MemoryFormat format) {
+#ifdef USE_CUDA
+  // Past the dispatcher, which takes as long as the allocator.
+  if (beside.is_cuda()) {
+    const c10::DeviceGuard guard(beside.device());
+    return at::detail::empty_generic(C10_AS_INTARRAYREF_SLOW(sizes), c10::GetAllocator(at::kCUDA),
+                                     c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype, format);
+  }
+#endif
+  return prepared_for_writing(at::empty_symint(sizes, beside.options().dtype(dtype), format));
 }
 
 Tensor prepared_for_writing(Tensor tensor) {

@@ -60,8 +60,9 @@ class InputRows {
   ConstRows rows_;
 };
 
-// A new contiguous tensor, on any device and with symbolic sizes too.
-Tensor allocate(c10::SymIntArrayRef sizes, const Tensor& beside, at::ScalarType dtype);
+// A new dense tensor, on any device and with symbolic sizes too.
+Tensor allocate(c10::SymIntArrayRef sizes, const Tensor& beside, at::ScalarType dtype,
+                at::MemoryFormat format = at::MemoryFormat::Contiguous);
 
 // For a result that was allocated in another way.
 Tensor prepared_for_writing(Tensor tensor);
@@ -76,10 +77,11 @@ inline float* floats_of(const Tensor& tensor, std::int64_t first = 0) {
 
 template <class Args>
 void run_with_workspace(const Tensor& beside, const Args& args, const Context& context) {
-  const std::size_t bytes = workspace_bytes(args, context);
-  if (bytes == 0) return run(args, context);
-  const Tensor workspace = allocate({static_cast<std::int64_t>(bytes)}, beside, at::kByte);
-  run(args, context, {static_cast<std::byte*>(workspace.mutable_data_ptr()), bytes});
+  Tensor workspace;
+  run_with(args, context, [&](std::size_t bytes) {
+    workspace = allocate({static_cast<std::int64_t>(bytes)}, beside, at::kByte);
+    return Workspace(static_cast<std::byte*>(workspace.mutable_data_ptr()), bytes);
+  });
 }
 
 // Runs an operator on the device of `beside`, under the eyes of the plan log.

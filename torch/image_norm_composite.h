@@ -36,12 +36,6 @@ struct ImageOperands {
   MaybeTensor v;
 };
 
-// The result keeps the input's layout, but torch.func's wrappers know only the contiguous one.
-inline Tensor laid_out_like(const Tensor& result, const Tensor& input) {
-  if (input.suggest_memory_format() == at::MemoryFormat::Contiguous) return result.contiguous();
-  return result.movedim(1, -1).contiguous().movedim(-1, 1);
-}
-
 class CompositeImageNorm {
  public:
   CompositeImageNorm(const ImageOperands& operands, const ImageOptions& options, double eps)

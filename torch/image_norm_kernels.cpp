@@ -7,11 +7,6 @@
 namespace foldnorm::binding {
 namespace {
 
-Tensor image_like(const Tensor& input, at::ScalarType dtype) {
-  return prepared_for_writing(at::empty_symint(input.sym_sizes(), input.options().dtype(dtype),
-                                               input.suggest_memory_format()));
-}
-
 // The problem, and the tensors that it points into.
 class ImageProblem {
  public:

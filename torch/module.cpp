@@ -6,6 +6,7 @@
 
 #include "foldnorm/build_info.h"
 #include "foldnorm/floor.h"
+#include "fps_reader.h"
 #include "operators.h"
 #include "plain_arguments.h"
 
@@ -58,6 +59,10 @@ PYBIND11_MODULE(foldnorm_binding, module) {
   add_entry<EvoNormSOp>(module, "evo_norm_s");
   add_entry<EvoNormBOp>(module, "evo_norm_b");
   add_entry<TanimotoOp>(module, "tanimoto");
+  add_entry<TanimotoSumsOp>(module, "tanimoto_sums");
+  add_entry<PairwiseTanimotoOp>(module, "pairwise_tanimoto");
+  add_entry<OverlapLossOp>(module, "overlap_loss");
+  add_fps_parser(module);
   module.def("move_bytes", torch::wrap_pybind_function(move_tensor));
   module.def("start_plan_log", PlanLog::start);
   module.def("stop_plan_log", PlanLog::stop);

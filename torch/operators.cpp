@@ -15,17 +15,17 @@ TORCH_LIBRARY(foldnorm, library) {
   library.def(
       "_row_norm_forward(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, int dims, "
       "bool centered, float eps, float weight_offset, ScalarType out_dtype, bool save, "
-      "bool planar=False) -> Tensor[]",
+      "bool of_channels=False) -> Tensor[]",
       tags);
   library.def(
       "_row_norm_backward(Tensor grad_output, Tensor? grad_sum, Tensor input, Tensor? weight, "
       "Tensor statistics, int dims, bool centered, float weight_offset, ScalarType? for_input, "
       "ScalarType? for_residual, ScalarType? for_weight, ScalarType? for_bias, "
-      "bool planar=False) -> Tensor[]",
+      "bool of_channels=False) -> Tensor[]",
       tags);
   library.def(
-      "channel_norm(Tensor input, Tensor? weight, Tensor? bias, float? eps, bool centered) -> "
-      "Tensor",
+      "channel_norm(Tensor input, Tensor? weight, Tensor? bias, float? eps, bool centered, "
+      "ScalarType? out_dtype=None) -> Tensor",
       tags);
 
   library.def(
@@ -80,5 +80,15 @@ TORCH_LIBRARY(foldnorm, library) {
   library.def(
       "_overlap_loss_backward(Tensor grad, Tensor input, Tensor target, Tensor? weight, "
       "Tensor sums, int[] options, float eps, bool by_target) -> Tensor",
+      tags);
+
+  library.def("fingerprint_scores(Tensor queries, Tensor targets, float empty) -> Tensor", tags);
+  library.def(
+      "fingerprint_top_k(Tensor queries, Tensor targets, SymInt k, float empty, int first_own) -> "
+      "(Tensor, Tensor)",
+      tags);
+  library.def(
+      "_fingerprints_within(Tensor queries, Tensor targets, float threshold, int capacity, float "
+      "empty, int first_own) -> (Tensor, Tensor, Tensor)",
       tags);
 }

@@ -21,7 +21,7 @@ using LayerNormInPlaceOp = void(Tensor& input, c10::SymIntArrayRef normalized_sh
 using RowNormForwardOp = Tensors(const Tensor& input, const MaybeTensor& residual,
                                  const MaybeTensor& weight, const MaybeTensor& bias,
                                  std::int64_t dims, bool centered, double eps, double weight_offset,
-                                 at::ScalarType out_dtype, bool save, bool planar);
+                                 at::ScalarType out_dtype, bool save, bool of_channels);
 
 // Gives, in order, the gradients whose dtype is named.
 using RowNormBackwardOp = Tensors(const Tensor& grad_output, const MaybeTensor& grad_sum,
@@ -29,10 +29,15 @@ using RowNormBackwardOp = Tensors(const Tensor& grad_output, const MaybeTensor& 
                                   const Tensor& statistics, std::int64_t dims, bool centered,
                                   double weight_offset, MaybeDType for_input,
                                   MaybeDType for_residual, MaybeDType for_weight,
-                                  MaybeDType for_bias, bool planar);
+                                  MaybeDType for_bias, bool of_channels);
 
 using TanimotoOp = Tensor(const Tensor& x, const Tensor& y, at::OptionalIntArrayRef dim, double eps,
                           bool keepdim, bool exact);
+
+using TanimotoSumsOp = Tensors(const Tensor& x, const Tensor& y, at::OptionalIntArrayRef dim,
+                               bool keepdim);
+
+using PairwiseTanimotoOp = Tensor(const Tensor& x, const MaybeTensor& y, double eps);
 
 // For tensors of one rank and dtype, and ascending `dims`. Gives the similarity if there is an
 // `eps`, and then the three sums in one tensor if `save` is set.
@@ -47,6 +52,12 @@ using TanimotoBackwardOp = Tensors(const Tensor& grad, const Tensor& x, const Te
 // For tensors of one dtype whose batch dimensions broadcast.
 using PairwiseOp = Tensor(const Tensor& x, const Tensor& y, double eps);
 
+using OverlapLossOp = Tensor(const Tensor& input, const Tensor& target, std::string_view overlap,
+                             std::optional<std::string_view> activation,
+                             std::optional<std::int64_t> ignore_index, bool include_background,
+                             const MaybeTensor& weight, bool batch, double eps,
+                             std::string_view reduction);
+
 // Labels have one dimension less than the input. Gives the loss and the sums.
 using LossForwardOp = std::tuple<Tensor, Tensor>(const Tensor& input, const Tensor& target,
                                                  const MaybeTensor& weight, at::IntArrayRef options,
@@ -57,7 +68,8 @@ using LossBackwardOp = Tensor(const Tensor& grad, const Tensor& input, const Ten
                               at::IntArrayRef options, double eps, bool by_target);
 
 using ChannelNormOp = Tensor(const Tensor& input, const MaybeTensor& weight,
-                             const MaybeTensor& bias, std::optional<double> eps, bool centered);
+                             const MaybeTensor& bias, std::optional<double> eps, bool centered,
+                             MaybeDType out_dtype);
 
 using GroupNormOp = Tensor(const Tensor& input, std::int64_t groups, const MaybeTensor& weight,
                            const MaybeTensor& bias, double eps,
@@ -96,6 +108,12 @@ inline at::DimVector last_dimensions(const Tensor& tensor, std::int64_t dims) {
   at::DimVector last(dims);
   std::iota(last.begin(), last.end(), tensor.dim() - dims);
   return last;
+}
+
+// The result keeps the input's layout, but torch.func's wrappers know only the contiguous one.
+inline Tensor laid_out_like(const Tensor& result, const Tensor& input) {
+  if (input.suggest_memory_format() == at::MemoryFormat::Contiguous) return result.contiguous();
+  return result.movedim(1, -1).contiguous().movedim(-1, 1);
 }
 
 // The dtype of the composite forms' arithmetic.

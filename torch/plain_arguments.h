@@ -37,7 +37,9 @@ class PlainArguments {
   using As = std::type_identity<T>;
 
   Tensor read(PyObject* value, As<Tensor> /*type*/) {
-    return expect(THPVariable_CheckExact(value)) ? THPVariable_Unpack(value) : Tensor();
+    return expect(THPVariable_CheckExact(value) && !THPVariable_Unpack(value).is_nested())
+               ? THPVariable_Unpack(value)
+               : Tensor();
   }
 
   double read(PyObject* value, As<double> /*type*/) {

@@ -36,7 +36,7 @@ Tensors normalize_rows(const Tensor& input, const MaybeTensor& residual, const M
   }
   static const auto forward = find_operator<RowNormForwardOp>("foldnorm::_row_norm_forward");
   return forward.call(input, residual, weight, bias, settings.dims, settings.centered, settings.eps,
-                      settings.weight_offset, dtype, false, settings.planar);
+                      settings.weight_offset, dtype, false, settings.of_channels);
 }
 
 Tensors row_norm(const Tensor& input, const MaybeTensor& residual, c10::SymIntArrayRef shape,
@@ -49,19 +49,13 @@ Tensors row_norm(const Tensor& input, const MaybeTensor& residual, c10::SymIntAr
       out_dtype);
 }
 
-// A row norm of the view that has the channels last.
 Tensor channel_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
-                    std::optional<double> eps, bool centered) {
+                    std::optional<double> eps, bool centered, MaybeDType out_dtype) {
   check_batch_of_images(input);
   check_for_each_channel("weight", weight, input);
   check_for_each_channel("bias", bias, input);
-  const bool planar = input.suggest_memory_format() == at::MemoryFormat::Contiguous &&
-                      input.sym_size(1) != 1 && input.sym_size(2) * input.sym_size(3) != 1;
-  const Tensor output =
-      normalize_rows(input.permute({0, 2, 3, 1}), std::nullopt, weight, bias,
-                     {.dims = 1, .centered = centered, .planar = planar}, eps, std::nullopt)[0]
-          .permute({0, 3, 1, 2});
-  return planar ? output.contiguous() : output;  // only the composite form's is not yet
+  return normalize_rows(input, std::nullopt, weight, bias,
+                        {.dims = 1, .centered = centered, .of_channels = true}, eps, out_dtype)[0];
 }
 
 void layer_norm_in_place(Tensor& input, c10::SymIntArrayRef shape, const MaybeTensor& weight,

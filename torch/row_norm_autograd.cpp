@@ -14,7 +14,7 @@ Tensors row_norm_below_autograd(const Tensor& input, const MaybeTensor& residual
   static const auto forward = find_operator<RowNormForwardOp>("foldnorm::_row_norm_forward");
   const at::AutoDispatchBelowADInplaceOrView below;
   return forward.call(input, residual, weight, bias, settings.dims, settings.centered, settings.eps,
-                      settings.weight_offset, out_dtype, save, settings.planar);
+                      settings.weight_offset, out_dtype, save, settings.of_channels);
 }
 
 MaybeDType dtype_if_present(const MaybeTensor& tensor) {
@@ -38,7 +38,7 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
         {present(residual) ? results[1] : input, weight.value_or(Tensor()), *statistics});
     context->saved_data["settings"] =
         Saved(settings.dims, settings.centered, settings.eps, settings.weight_offset,
-              settings.planar, input.scalar_type(), dtype_if_present(residual),
+              settings.of_channels, input.scalar_type(), dtype_if_present(residual),
               dtype_if_present(weight), dtype_if_present(bias));
     context->set_materialize_grads(false);
     return results;
@@ -48,7 +48,7 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
     RowNormSettings settings = {};
     OperandDTypes wanted;
     std::tie(settings.dims, settings.centered, settings.eps, settings.weight_offset,
-             settings.planar, wanted[0], wanted[1], wanted[2], wanted[3]) =
+             settings.of_channels, wanted[0], wanted[1], wanted[2], wanted[3]) =
         context->saved_data["settings"].to<Saved>();
     std::size_t edge = 0;  // absent operands have none
     for (MaybeDType& dtype : wanted) {
@@ -86,9 +86,10 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
     if (shared) wanted[0] = std::exchange(wanted[1], std::nullopt);
     static const auto backward = find_operator<RowNormBackwardOp>("foldnorm::_row_norm_backward");
     const at::AutoDispatchBelowADInplaceOrView below;
-    Tensors results = backward.call(grad_output, grad_sum, saved[0], maybe(saved[1]), saved[2],
-                                    settings.dims, settings.centered, settings.weight_offset,
-                                    wanted[0], wanted[1], wanted[2], wanted[3], settings.planar);
+    Tensors results =
+        backward.call(grad_output, grad_sum, saved[0], maybe(saved[1]), saved[2], settings.dims,
+                      settings.centered, settings.weight_offset, wanted[0], wanted[1], wanted[2],
+                      wanted[3], settings.of_channels);
     auto next = results.begin();
     const auto take = [&](int operand) { return wanted[operand] ? std::move(*next++) : Tensor(); };
     RowNormGradients found = {take(0), take(1), take(2), take(3)};
@@ -100,8 +101,8 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
 Tensors row_norm_with_autograd(const Tensor& input, const MaybeTensor& residual,
                                const MaybeTensor& weight, const MaybeTensor& bias,
                                std::int64_t dims, bool centered, double eps, double weight_offset,
-                               at::ScalarType out_dtype, bool save, bool planar) {
-  const RowNormSettings settings = {dims, centered, eps, weight_offset, planar};
+                               at::ScalarType out_dtype, bool save, bool of_channels) {
+  const RowNormSettings settings = {dims, centered, eps, weight_offset, of_channels};
   if (!records_gradients(input, residual, weight, bias)) {
     return row_norm_below_autograd(input, residual, weight, bias, settings, out_dtype, save);
   }

@@ -11,7 +11,11 @@ struct RowNormSettings {
   bool centered;
   double eps;
   double weight_offset;
-  bool planar;  // the input is an (N, H, W, C) view of planes, and the results are to be too
+  bool of_channels;  // the rows run along the C of (N, C, H, W), and `dims` is 1
+
+  [[nodiscard]] Tensor rows_of(const Tensor& tensor) const {
+    return of_channels ? tensor.movedim(1, -1) : tensor;
+  }
 };
 
 struct Normalized {
@@ -40,9 +44,11 @@ inline Tensors composite_row_norm(const Tensor& input, const MaybeTensor& residu
                                   const RowNormSettings& settings, at::ScalarType out_dtype) {
   Tensor sum;
   if (present(residual)) sum = (input + *residual).to(residual->scalar_type()).contiguous();
-  Tensor output = composite_scale(composite_normalize(sum.defined() ? sum : input, settings).z,
-                                  weight, settings.weight_offset);
+  Tensor output = composite_scale(
+      composite_normalize(sum.defined() ? sum : settings.rows_of(input), settings).z, weight,
+      settings.weight_offset);
   if (present(bias)) output = output + *bias;
+  if (settings.of_channels) output = laid_out_like(output.movedim(-1, 1), input);
   return defined_among({output.to(out_dtype), sum});
 }
 
@@ -59,14 +65,15 @@ inline RowNormGradients composite_row_norm_backward(const Tensor& grad_output,
                                                     const MaybeTensor& weight,
                                                     const RowNormSettings& settings) {
   const at::DimVector last = last_dimensions(input, settings.dims);
-  const auto [z, rstd] = composite_normalize(input, settings);
-  const Tensor grad = grad_output.to(z.scalar_type());
+  const auto [z, rstd] = composite_normalize(settings.rows_of(input), settings);
+  const Tensor grad = settings.rows_of(grad_output).to(z.scalar_type());
   const Tensor g = composite_scale(grad, weight, settings.weight_offset);
   Tensor grad_input = g - z * (g * z).mean(last, true);
   if (settings.centered) grad_input = grad_input - g.mean(last, true);
   grad_input = grad_input * rstd;
   if (grad_sum.defined()) grad_input = grad_input + grad_sum;
-  const auto shape = input.sym_sizes().slice(input.dim() - settings.dims);
+  if (settings.of_channels) grad_input = grad_input.movedim(-1, 1);
+  const auto shape = z.sym_sizes().slice(input.dim() - settings.dims);
   return {grad_input, grad_input, (grad * z).sum_to_size_symint(shape),
           grad.sum_to_size_symint(shape)};
 }

@@ -9,6 +9,10 @@ inline std::int64_t positions_of(const Tensor& tensor) {
   return c10::multiply_integers(tensor.sizes().slice(2));
 }
 
+inline Tensor image_like(const Tensor& input, at::ScalarType dtype) {
+  return allocate(input.sym_sizes(), input, dtype, input.suggest_memory_format());
+}
+
 // The tensor where it lies, or a copy in `format` if the core cannot address it.
 class InputVolume {
  public:

@@ -1,8 +1,9 @@
 // Where a call runs. The library never allocates, synchronizes or starts threads.
 //
-// Every operator is a struct of arguments with three functions:
+// Every operator is a struct of arguments with four functions:
 //   workspace_bytes(args, context)   the scratch memory that run() needs, often 0
 //   run(args, context, workspace)    on a CUDA device, only enqueues work on the stream
+//   run_with(args, context, source)  both in one step: it asks `source` for any scratch memory
 //   describe(args, context)          the plan that run() would follow, for people to read
 // They throw std::invalid_argument for wrong arguments and std::runtime_error when CUDA fails.
 #pragma once
@@ -25,6 +26,9 @@ using ParallelFor = void (*)(std::int64_t count,
 // Memory on the context's device, aligned to 16 bytes. Its contents do not matter.
 using Workspace = std::span<std::byte>;
 
+// Gives a workspace of that many bytes.
+using WorkspaceSource = std::function<Workspace(std::size_t)>;
+
 struct Context {
   int cuda_device = -1;                // negative: the CPU
   void* stream = nullptr;              // a cudaStream_t of that device
@@ -37,10 +41,12 @@ struct Context {
 // Whether work on the context's stream is recorded into a CUDA graph instead of being run.
 FOLDNORM_API bool is_capturing(const Context& context);
 
-// The three functions of an operator.
+// The functions of an operator.
 #define FOLDNORM_DECLARE_OPERATOR(Args)                                                      \
   FOLDNORM_API std::size_t workspace_bytes(const Args& args, const Context& context);        \
   FOLDNORM_API void run(const Args& args, const Context& context, Workspace workspace = {}); \
+  FOLDNORM_API void run_with(const Args& args, const Context& context,                       \
+                             const WorkspaceSource& source);                                 \
   FOLDNORM_API std::string describe(const Args& args, const Context& context)
 
 }  // namespace foldnorm

@@ -1,6 +1,7 @@
 """Fused Tanimoto similarity and losses, LayerNorm, RMSNorm, GroupNorm and EvoNorm for PyTorch."""
 
-from foldnorm import _binding, nn, plans
+from foldnorm import _binding, fingerprints, nn, plans
+from foldnorm._patching import PatchReport, patch, unpatch
 from foldnorm.functional import (
     add_layer_norm,
     add_rms_norm,
@@ -16,21 +17,25 @@ from foldnorm.losses import dice_loss, tanimoto_loss
 
 __version__ = "0.1.0"
 __all__ = [
+    "PatchReport",
     "add_layer_norm",
     "add_rms_norm",
     "dice_loss",
+    "fingerprints",
     "group_norm",
     "layer_norm",
     "layer_norm_",
     "layer_norm_2d",
     "nn",
     "pairwise_tanimoto",
+    "patch",
     "plans",
     "rms_norm",
     "rms_norm_2d",
     "tanimoto",
     "tanimoto_loss",
     "tanimoto_sums",
+    "unpatch",
 ]
 
 _binding.load_if_cached()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from foldnorm import _build
+from foldnorm import _build, _nested
 
 _module: ModuleType | None = None
 _loading = threading.Lock()
@@ -61,4 +61,11 @@ def call(name: str, *arguments: Any) -> Any:
 
 def call_operator(name: str, *arguments: Any) -> Any:
     register_operators()
+    for each in arguments:
+        if isinstance(each, torch.Tensor) and hasattr(each, "placements"):
+            from foldnorm import _sharded  # it imports torch.distributed.tensor, which is slow
+
+            return _sharded.call(call, name, arguments)
+    if name == "row_norm" and isinstance(arguments[0], torch.Tensor) and arguments[0].is_nested:
+        return _nested.row_norm(call, *arguments)
     return getattr(torch.ops.foldnorm, name).default(*arguments)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 import foldnorm
-from foldnorm import _binding, _build, compare
+from foldnorm import _binding, _build, compare, search
 from foldnorm.bench import command as bench
 from foldnorm.errors import UsageError
 
@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, summary, run, add_arguments in (
         (
             "compare",
-            "check and time a file's ModelNew against its Model",
+            "check and time a file's ModelNew, or its Model after patch(), against its Model",
             compare.run,
             compare.add_arguments,
         ),
@@ -69,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
             bench.run,
             bench.add_arguments,
         ),
+        ("search", "find the nearest fingerprints in FPS files", search.run, search.add_arguments),
         ("info", "say what was built and which path will run", _info_command, None),
         ("build", "compile the PyTorch binding now instead of on first use", _build_command, None),
     ):

@@ -1,4 +1,4 @@
-"""`foldnorm compare`: checks and times a file's `ModelNew` against its `Model`."""
+"""`foldnorm compare`: checks and times a file's `ModelNew`, or its patched `Model`, against it."""
 
 import argparse
 import copy
@@ -19,9 +19,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from foldnorm import _binding, timing
+from foldnorm._patching import patch
 from foldnorm.errors import UsageError
 
-_NEEDED = ("Model", "ModelNew", "get_inputs", "get_init_inputs")
+_NEEDED = ("Model", "get_inputs", "get_init_inputs")
 _TOLERANCES = {"rtol": 1e-3, "atol": 1e-8}
 
 
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="FILE",
-        help=f"a Python file with {', '.join(_NEEDED)}",
+        help=f"a Python file with {', '.join(_NEEDED)} and perhaps ModelNew",
     )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     for name, default in _TOLERANCES.items():
@@ -167,9 +168,16 @@ def _compare(
     inputs = module.get_inputs()
     models = [
         _make_model(make, module, inputs, device, options.seed)
-        for make in (module.Model, module.ModelNew)
+        for make in (module.Model, getattr(module, "ModelNew", module.Model))
     ]
     _share_parameters(*models)
+    if not hasattr(module, "ModelNew"):
+        report = patch(models[1])
+        if not report.patched:
+            raise UsageError(
+                f"it does not define ModelNew, and Model has no norm to patch\n{report}"
+            )
+        print(f"{path}: {report}", flush=True)
     outputs = []
     for model in models:
         torch.manual_seed(options.seed)  # the same dropout in both

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foldnorm._attributes import tensor_named
 from foldnorm._binding import call
 from foldnorm.functional import Device
 from foldnorm.image_norms import activation_named, as_fused
@@ -32,6 +33,9 @@ class _EvoNorm(torch.nn.Module):
         if self.v is not None:
             torch.nn.init.ones_(self.v)
 
+    def _affine(self) -> tuple[Tensor | None, ...]:
+        return tensor_named(self, "weight"), tensor_named(self, "bias"), tensor_named(self, "v")
+
     def _scaled(
         self,
         x: Tensor,
@@ -42,7 +46,7 @@ class _EvoNorm(torch.nn.Module):
     ) -> Tensor:
         """gate(x) / spread * weight + bias, where `gated` takes the place of gate(x)."""
         output: Tensor = call(
-            "evo_norm_s", x, groups, self.weight, self.bias, self.v, self.eps, gate, spread, gated
+            "evo_norm_s", x, groups, *self._affine(), self.eps, gate, spread, gated
         )
         return output
 
@@ -201,7 +205,7 @@ class _BatchEvoNorm(_EvoNorm):
     def forward(self, x: Tensor) -> Tensor:
         if not self.apply_act:
             return self._scaled(x)
-        operands = (self.weight, self.bias, self.v, self.running_var)
+        operands = (*self._affine(), tensor_named(self, "running_var"))
         output: Tensor = call(
             "evo_norm_b", x, self._variant, *operands, self.training, self.momentum, self.eps
         )

@@ -47,7 +47,7 @@ def tanimoto_sums(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(Σxy, Σx², Σy²) in one pass, each with the shape and dtype of `tanimoto`'s result."""
     dims = None if dim is None else _as_sequence(dim)
-    xy, xx, yy = call_operator("tanimoto_sums", x, y, dims, keepdim)
+    xy, xx, yy = call("tanimoto_sums", x, y, dims, keepdim)
     return xy, xx, yy
 
 
@@ -56,7 +56,7 @@ def pairwise_tanimoto(x: Tensor, y: Tensor | None = None, eps: float = 1e-6) -> 
 
     Without `y`, the rows of `x` are compared with each other.
     """
-    similarity: Tensor = call_operator("pairwise_tanimoto", x, y, eps)
+    similarity: Tensor = call("pairwise_tanimoto", x, y, eps)
     return similarity
 
 

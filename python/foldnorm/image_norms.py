@@ -73,11 +73,11 @@ def layer_norm_2d(
     input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-6
 ) -> Tensor:
     """`layer_norm` over the C of (N, C, H, W). It keeps the input's memory format."""
-    output: Tensor = call("channel_norm", input, weight, bias, eps, True)
+    output: Tensor = call("channel_norm", input, weight, bias, eps, True, None)
     return output
 
 
 def rms_norm_2d(input: Tensor, weight: Tensor | None = None, eps: float | None = 1e-6) -> Tensor:
     """`rms_norm` over the C of (N, C, H, W). It keeps the input's memory format."""
-    output: Tensor = call("channel_norm", input, weight, None, eps, False)
+    output: Tensor = call("channel_norm", input, weight, None, eps, False, None)
     return output

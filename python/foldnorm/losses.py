@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from foldnorm._binding import call_operator
+from foldnorm._binding import call
 
 Weight = Tensor | Sequence[float] | float
 
@@ -42,7 +42,7 @@ def tanimoto_loss(
     """
     overlap = "tanimoto_with_complement" if complement else "tanimoto"
     classes = (ignore_index, include_background, _on_device_of(input, weight))
-    loss: Tensor = call_operator(
+    loss: Tensor = call(
         "overlap_loss", input, target, overlap, activation, *classes, batch, eps, reduction
     )
     return loss
@@ -67,7 +67,7 @@ def dice_loss(
     """
     overlap = "squared_dice" if squared else "dice"
     classes = (ignore_index, include_background, _on_device_of(input, weight))
-    loss: Tensor = call_operator(
+    loss: Tensor = call(
         "overlap_loss", input, target, overlap, activation, *classes, batch, eps, reduction
     )
     return loss

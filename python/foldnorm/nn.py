@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedParameter, is_lazy
 
+from foldnorm._attributes import tensor_named
 from foldnorm.evo_norm import (
     EvoNorm2dB0,
     EvoNorm2dB1,
@@ -140,7 +141,7 @@ class TanimotoLoss(_OverlapLoss):
         return {**super()._options(), "complement": self.complement}
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return tanimoto_loss(input, target, weight=self.weight, **self._options())
+        return tanimoto_loss(input, target, weight=tensor_named(self, "weight"), **self._options())
 
 
 class DiceLoss(_OverlapLoss):
@@ -167,21 +168,22 @@ class DiceLoss(_OverlapLoss):
         return {**super()._options(), "squared": self.squared}
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return dice_loss(input, target, weight=self.weight, **self._options())
+        return dice_loss(input, target, weight=tensor_named(self, "weight"), **self._options())
 
 
 class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on foldnorm's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        weight, bias = tensor_named(self, "weight"), tensor_named(self, "bias")
+        return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
 class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on foldnorm's kernels."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        return rms_norm(x, self.normalized_shape, tensor_named(self, "weight"), self.eps)
 
 
 class GroupNorm(torch.nn.GroupNorm):
@@ -205,8 +207,9 @@ class GroupNorm(torch.nn.GroupNorm):
         self.activation = activation
 
     def forward(self, input: Tensor) -> Tensor:
+        weight, bias = tensor_named(self, "weight"), tensor_named(self, "bias")
         return group_norm(
-            input, self.num_groups, self.weight, self.bias, self.eps, activation=self.activation
+            input, self.num_groups, weight, bias, self.eps, activation=self.activation
         )
 
     def extra_repr(self) -> str:
@@ -228,7 +231,8 @@ class LayerNorm2d(torch.nn.LayerNorm):
         super().__init__(num_channels, eps, affine, device=device, dtype=dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        return layer_norm_2d(input, self.weight, self.bias, self.eps)
+        weight, bias = tensor_named(self, "weight"), tensor_named(self, "bias")
+        return layer_norm_2d(input, weight, bias, self.eps)
 
 
 class RMSNorm2d(torch.nn.RMSNorm):
@@ -245,7 +249,7 @@ class RMSNorm2d(torch.nn.RMSNorm):
         super().__init__(num_channels, eps, affine, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm_2d(x, self.weight, self.eps)
+        return rms_norm_2d(x, tensor_named(self, "weight"), self.eps)
 
 
 class LazyLayerNorm(LazyModuleMixin, LayerNorm):

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "foldnorm/channel_norm.h"
+#include "foldnorm/fingerprints.h"
 #include "foldnorm/image_norm.h"
 #include "foldnorm/overlap_loss.h"
 #include "foldnorm/row_norm.h"
@@ -24,6 +25,9 @@ bool has_work(const ImageNormForward& args);
 bool has_work(const ImageNormBackward& args);
 bool has_work(const ChannelNormForward& args);
 bool has_work(const ChannelNormBackward& args);
+bool has_work(const FingerprintScores& args);
+bool has_work(const FingerprintTopK& args);
+bool has_work(const FingerprintsWithin& args);
 
 void check_workspace(Workspace workspace, std::size_t needed);
 

@@ -4,7 +4,7 @@
 
 #include "api/checks.h"
 #include "cpu/kernels.h"
-#include "cuda/device.h"
+#include "cuda/operators.h"
 #include "foldnorm/build_info.h"
 #include "foldnorm/floor.h"
 
@@ -41,10 +41,12 @@ std::size_t workspace_for(const Args& args, const Context& context) {
   return bytes;
 }
 
-template <class Args>
-void run_on_device(const Args& args, const Context& context, Workspace workspace) {
+template <class Args, class Source>
+void run_on_device(const Args& args, const Context& context, const Source& source) {
   with_plan(args, context, [&](const auto& plan, auto run_plan) {
-    api::check_workspace(workspace, plan.workspace_bytes());
+    const std::size_t bytes = plan.workspace_bytes();
+    const Workspace workspace = bytes > 0 ? source(bytes) : Workspace();
+    api::check_workspace(workspace, bytes);
     run_plan(workspace.data());
   });
 }
@@ -58,15 +60,18 @@ std::string describe_plan(const Args& args, const Context& context) {
 
 }  // namespace
 
-#define FOLDNORM_DEFINE_OPERATOR(Args, Plan)                                \
-  std::size_t workspace_bytes(const Args& args, const Context& context) {   \
-    return workspace_for(args, context);                                    \
-  }                                                                         \
-  void run(const Args& args, const Context& context, Workspace workspace) { \
-    run_on_device(args, context, workspace);                                \
-  }                                                                         \
-  std::string describe(const Args& args, const Context& context) {          \
-    return describe_plan(args, context);                                    \
+#define FOLDNORM_DEFINE_OPERATOR(Args, Plan)                                               \
+  std::size_t workspace_bytes(const Args& args, const Context& context) {                  \
+    return workspace_for(args, context);                                                   \
+  }                                                                                        \
+  void run(const Args& args, const Context& context, Workspace workspace) {                \
+    run_on_device(args, context, [&](std::size_t) { return workspace; });                  \
+  }                                                                                        \
+  void run_with(const Args& args, const Context& context, const WorkspaceSource& source) { \
+    run_on_device(args, context, source);                                                  \
+  }                                                                                        \
+  std::string describe(const Args& args, const Context& context) {                         \
+    return describe_plan(args, context);                                                   \
   }
 FOLDNORM_FOR_EACH_OPERATOR(FOLDNORM_DEFINE_OPERATOR)
 

@@ -9,13 +9,16 @@ namespace foldnorm::cpu {
 
 namespace baseline {
 extern const Kernels kKernels;
-}
+extern const SearchKernels kSearchKernels;
+}  // namespace baseline
 namespace avx2 {
 extern const Kernels kKernels;
-}
+extern const SearchKernels kSearchKernels;
+}  // namespace avx2
 namespace avx512 {
 extern const Kernels kKernels;
-}
+extern const SearchKernels kSearchKernels;
+}  // namespace avx512
 
 namespace {
 
@@ -52,6 +55,15 @@ const Kernels& choose() {
 const Kernels& kernels() {
   static const Kernels& chosen = choose();
   return chosen;
+}
+
+const SearchKernels& search_kernels() {
+#ifdef __x86_64__
+  if (&kernels() == &avx512::kKernels && __builtin_cpu_supports("avx512vpopcntdq"))
+    return avx512::kSearchKernels;
+  if (&kernels() != &baseline::kKernels) return avx2::kSearchKernels;
+#endif
+  return baseline::kSearchKernels;
 }
 
 }  // namespace foldnorm::cpu

@@ -21,15 +21,24 @@ struct Kernels {
       all;
 };
 
+// Apart, since not every processor with AVX-512 has its popcount.
+using SearchKernels =
+    std::tuple<Kernel<FingerprintScores>, Kernel<FingerprintTopK>, Kernel<FingerprintsWithin>>;
+
 // The best that this processor runs, or the one that FOLDNORM_CPU names.
 const Kernels& kernels();
+const SearchKernels& search_kernels();
 
 // Throws std::invalid_argument for the first label that is neither a class nor ignored.
 void check_labels(const OverlapLoss& problem);
 
 template <class Args>
-Kernel<Args> kernel_for(const Args& /*args*/) {
-  return std::get<Kernel<Args>>(kernels().all);
+Kernel<Args> kernel_for([[maybe_unused]] const Args& args) {
+  if constexpr (requires { args.pairs; }) {
+    return std::get<Kernel<Args>>(search_kernels());
+  } else {
+    return std::get<Kernel<Args>>(kernels().all);
+  }
 }
 
 }  // namespace foldnorm::cpu

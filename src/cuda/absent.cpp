@@ -1,7 +1,7 @@
 // Stands in for the CUDA code in a build without nvcc.
 #include <stdexcept>
 
-#include "cuda/device.h"
+#include "cuda/operators.h"
 
 namespace foldnorm::cuda {
 namespace {

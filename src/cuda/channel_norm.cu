@@ -3,6 +3,7 @@
 #include "cuda/batches.cuh"
 #include "cuda/segments.cuh"
 #include "ops/row_norm.h"
+#include "plan/channel_norm.h"
 
 namespace foldnorm::cuda {
 namespace {

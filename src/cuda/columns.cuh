@@ -6,6 +6,7 @@
 #include "cuda/run.cuh"
 #include "cuda/unrolled.cuh"
 #include "ops/statistics.h"
+#include "plan/column_tanimoto.h"
 
 namespace foldnorm::cuda {
 

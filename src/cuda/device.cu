@@ -83,6 +83,8 @@ plan::Card read_card(int device) {
                      .runs_grid_at_once = attribute(cudaDevAttrCooperativeLaunch) != 0};
   card.resident_clusters[1] = card.multiprocessors;
   // The code decides, not the card: PTX for an older one has none of these instructions.
+  card.has_quick_bit_mma =
+      compiled.ptxVersion >= 80 && attribute(cudaDevAttrComputeCapabilityMajor) <= 9;
   if (compiled.ptxVersion >= 90) {
     card.overlaps_launches = true;
     if (attribute(cudaDevAttrClusterLaunch) != 0) count_clusters(card);

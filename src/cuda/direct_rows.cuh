@@ -4,6 +4,7 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/slice.cuh"
+#include "plan/row_norm.h"
 
 namespace foldnorm::cuda {
 

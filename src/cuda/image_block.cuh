@@ -4,6 +4,7 @@
 
 #include "cuda/arithmetic.cuh"
 #include "cuda/segments.cuh"
+#include "plan/image_norm.h"
 
 namespace foldnorm::cuda {
 

@@ -6,6 +6,9 @@
 
 namespace foldnorm::cuda {
 
+void run_small(const ImageNormForward& args, const plan::SmallImage& plan, const Context& context);
+void run_small(const ImageNormBackward& args, const plan::SmallImage& plan, const Context& context);
+
 // The counts are tuned for sm_90. Other cards need a few more, as do the B formulas' terms.
 template <class Piece>
 constexpr int registers_for(bool has_more_terms) {

@@ -114,6 +114,7 @@ struct KeepTotals {
 
 void run(const ImageNormBackward& args, const plan::ImagePlan& plan, const Context& context,
          std::byte* workspace) {
+  if (plan.small) return run_small(args, *plan.small, context);
   Total* partials = plan.partials_bytes > 0 ? reinterpret_cast<Total*>(workspace) : nullptr;
   Totals totals = {};
   if (plan.map) {

@@ -8,6 +8,7 @@
 #include "cuda/team_fold.cuh"
 #include "cuda/tile.cuh"
 #include "cuda/unrolled.cuh"
+#include "plan/overlap_loss.h"
 
 namespace foldnorm::cuda {
 

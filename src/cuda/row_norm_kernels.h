@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/device.h"
+#include "plan/row_norm.h"
 
 namespace foldnorm::cuda {
 

@@ -64,10 +64,10 @@ __device__ __forceinline__ void put_entry(float4* table, const Segments& segment
   table[index + index / segments.gaps] = to_slot(entry);
 }
 
-// Calls take(segment, lane, total) in each of a segment's lanes. The whole block calls this.
-template <class Entry, class Take>
-__device__ __forceinline__ void fold_segments(const float4* table, const Segments& segments,
-                                              Take take) {
+// Calls take(segment, lane, total) in each of a segment's lanes, where get(segment, index among all
+// segments' entries) gives an entry. The whole block calls this.
+template <class Entry, class Get, class Take>
+__device__ __forceinline__ void fold_entries(const Segments& segments, Get get, Take take) {
   const int lanes = segments.lanes;
   const int shift = log2_of(lanes);
   const int lane = threadIdx.x & (lanes - 1);
@@ -76,9 +76,8 @@ __device__ __forceinline__ void fold_segments(const float4* table, const Segment
   for (int segment = threadIdx.x >> shift; segment - in_warp < segments.count;
        segment += blockDim.x >> shift) {
     const int end = segment < segments.count ? (segment + 1) * segments.length : 0;
-    Entry total = merge_range<Entry>(segment * segments.length + lane, lanes, end, [&](unsigned i) {
-      return from_slot<Entry>(table[i + i / segments.gaps]);
-    });
+    Entry total = merge_range<Entry>(segment * segments.length + lane, lanes, end,
+                                     [&](unsigned i) { return get(segment, i); });
     for_each_distance(lanes, [&](int distance) {
       total = merge_any(total, moved(total, [&](float part) {
                           return __shfl_xor_sync(kAllLanes, part, distance);
@@ -87,6 +86,15 @@ __device__ __forceinline__ void fold_segments(const float4* table, const Segment
     if constexpr (std::is_same_v<Entry, Moments>) total = share(total, lanes);
     if (end > 0) take(segment, lane, total);
   }
+}
+
+template <class Entry, class Take>
+__device__ __forceinline__ void fold_segments(const float4* table, const Segments& segments,
+                                              Take take) {
+  fold_entries<Entry>(
+      segments,
+      [&](int /*segment*/, unsigned i) { return from_slot<Entry>(table[i + i / segments.gaps]); },
+      take);
 }
 
 // How an entry lies in global memory.

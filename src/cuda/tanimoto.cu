@@ -3,6 +3,7 @@
 #include "cuda/streamed_rows.cuh"
 #include "cuda/tanimoto_tiled.h"
 #include "ops/tanimoto.h"
+#include "plan/tanimoto.h"
 
 namespace foldnorm::cuda {
 namespace {

@@ -1,6 +1,7 @@
 // Tanimoto between columns.
 #include "cuda/columns.cuh"
 #include "cuda/merge_rows.cuh"
+#include "ops/tanimoto.h"
 
 namespace foldnorm::cuda {
 namespace {

@@ -7,6 +7,7 @@
 #include "cuda/pack.cuh"
 #include "cuda/team_fold.cuh"
 #include "cuda/unrolled.cuh"
+#include "plan/exact_tanimoto.h"
 
 namespace foldnorm::cuda {
 namespace {

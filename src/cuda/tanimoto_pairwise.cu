@@ -2,6 +2,8 @@
 #include "cuda/launch.cuh"
 #include "cuda/pack.cuh"
 #include "cuda/unrolled.cuh"
+#include "ops/tanimoto.h"
+#include "plan/column_tanimoto.h"
 
 namespace foldnorm::cuda {
 namespace {

@@ -19,6 +19,7 @@ struct Card {
   bool runs_grid_at_once = false;  // cooperative launch
   int max_cluster = 1;             // 1: no clusters
   bool overlaps_launches = false;  // programmatic dependent launch
+  bool has_quick_bit_mma = false;  // a 1-bit MMA with AND that is not emulated
   // By cluster size: how many run at once with one block on each multiprocessor. A cluster cannot
   // span two groups of multiprocessors, so some sizes leave part of the card idle.
   std::array<int, kMaxCluster + 1> resident_clusters = {};

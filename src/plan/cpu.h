@@ -7,6 +7,7 @@
 #include <string>
 
 #include "foldnorm/channel_norm.h"
+#include "foldnorm/fingerprints.h"
 #include "ops/image_norm.h"
 #include "ops/overlap_loss.h"
 #include "ops/row_norm.h"
@@ -25,6 +26,11 @@ inline constexpr std::int64_t kCpuStrip = 512;
 
 // Channels or positions of an image whose terms stay in L1 together.
 inline constexpr std::int64_t kCpuLayer = 256;
+
+// A block of fingerprint queries stays in L1, and is whole vectors of queries.
+inline constexpr int kCpuQueryBytes = 32 << 10;
+inline constexpr int kCpuMostQueries = 256;
+inline constexpr int kCpuQueryLanes = 16;
 
 struct CpuPlan {
   // Of a row, a column or a sample, if those are too few to share out whole. A row's have kCpuGrain
@@ -54,6 +60,9 @@ CpuPlan make_cpu_plan(const ImageNormForward& args);
 CpuPlan make_cpu_plan(const ImageNormBackward& args);
 CpuPlan make_cpu_plan(const ChannelNormForward& args);
 CpuPlan make_cpu_plan(const ChannelNormBackward& args);
+CpuPlan make_cpu_plan(const FingerprintScores& args);
+CpuPlan make_cpu_plan(const FingerprintTopK& args);
+CpuPlan make_cpu_plan(const FingerprintsWithin& args);
 std::string describe(const CpuPlan& plan);
 
 }  // namespace foldnorm::plan

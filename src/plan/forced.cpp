@@ -40,6 +40,10 @@ constexpr Choice kChoices[] = {
     {"held_map", &Forced::held_map, 0, 1},
     {"channels", &Forced::channels, 1, 2048},
     {"tile", &Forced::tile, 1, 256},
+    {"small", &Forced::small, 0, 1},
+    {"mma", &Forced::mma, 0, 1},
+    {"growth", &Forced::growth, 2, 4096},
+    {"crowded", &Forced::crowded, 0, 1},
     {"turns", &Forced::turns, 1, 1024},
 };
 
@@ -59,6 +63,7 @@ void apply(std::string_view word, Forced& forced) {
                                 std::to_string(choice->most));
   }
   forced.*(choice->field) = value;
+  ++forced.count;
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ struct Forced {
   std::optional<int> general;     // 1: the staging that takes any dtypes and alignment
   std::optional<int> packs;       // for each thread and row; elements, if the width is ragged
   std::optional<int> threads;     // for each row, within one block
-  std::optional<int> teams;       // rows side by side in a block
+  std::optional<int> teams;       // rows side by side in a block; fingerprints: groups
   std::optional<int> pieces;      // Tanimoto and losses: blocks for each row, column or sample
   std::optional<int> split;       // 1: pieces of a row meet in the workspace, not in a cluster
   std::optional<int> relay;       // backward: 1 has their statistics meet there within one kernel
@@ -27,13 +27,18 @@ struct Forced {
   std::optional<int> lanes;       // threads across a row in column blocks; losses: for a position
   std::optional<int> reversed;    // staged, and other backward passes: 1 starts at the end
   std::optional<int> tiled;       // Tanimoto: 1 takes rows through shared memory
-  std::optional<int> rounds;      // losses: of all threads through a tile; images: a piece's tiles
+  std::optional<int> rounds;      // losses: through a tile; images: a piece's tiles; top-k: batch
   std::optional<int> channels;    // image norms: in a layer
   std::optional<int> held;        // image norms: 1 holds the first pass's piece in registers
   std::optional<int> held_map;    // the same for a map of its own
   std::optional<int> tile;        // split image norms, channel norms: its size in KiB
   std::optional<int> turns;       // the same, backward: samples or tiles for each block
+  std::optional<int> small;       // image norms: 1 has a block take a group of all samples
+  std::optional<int> mma;         // fingerprints: 0 counts by popcount
+  std::optional<int> growth;      // top-k: from one sample to the next
+  std::optional<int> crowded;     // top-k: 1 leaves too little room for the candidates
   std::optional<int> hopper;      // 0: as on a card without clusters and overlapping launches
+  int count = 0;                  // of the choices above that are set
 
   // Reads "name=value name=value". Throws std::invalid_argument.
   static Forced parse(std::string_view text);

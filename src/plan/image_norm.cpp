@@ -3,11 +3,38 @@
 #include "plan/image_cuts.h"
 
 namespace foldnorm::plan {
+namespace {
+
+// Beyond this, a block's walk through single elements takes longer than a second launch.
+constexpr std::int64_t kSmallGroupElements = 2048;
+constexpr int kMaxSmallInstances = 1024;  // their table stays within the default shared memory
+
+std::optional<SmallImage> small_image(const ImageNorm& problem, const Card& card,
+                                      const Forced& forced) {
+  const int channels = problem.channels / problem.groups;
+  const std::int64_t instances = problem.samples * channels;
+  const std::int64_t elements = instances * problem.positions;
+  const bool pays =
+      elements * ceil_div(problem.groups, card.multiprocessors) <= kSmallGroupElements;
+  if (!forced.small.value_or(pays && forced.count == (forced.hopper ? 1 : 0) ? 1 : 0))
+    return std::nullopt;
+  if (instances > kMaxSmallInstances || elements > 64 * kSmallGroupElements) return std::nullopt;
+  const int threads =
+      static_cast<int>(std::min<std::int64_t>(round_up(elements, kWarp), kMaxImageThreads));
+  return SmallImage{threads, Segments::of(instances, problem.positions, 1, threads),
+                    Segments::of(problem.samples, channels, 1, threads),
+                    Segments::of(channels, problem.samples, 1, threads)};
+}
+
+}  // namespace
 
 ImagePlan make_plan(const ImageNormForward& args, const Card& card, const Forced& forced) {
   const ImageNorm& problem = args.problem;
   const ImageTraffic traffic = {problem, {}, as_const(args.output)};
   if (!has_statistics(problem)) return {.map = split_pass(traffic, Step::map, card, forced)};
+  if (joins_samples(problem)) {
+    if (const auto small = small_image(problem, card, forced)) return {.small = small};
+  }
   if (const auto whole = whole_pass(traffic, false, card, forced)) return {.first = whole};
 
   const ImagePass fold = split_pass(traffic, Step::fold, card, forced);
@@ -27,6 +54,9 @@ ImagePlan make_plan(const ImageNormBackward& args, const Card& card, const Force
   const ImageNorm& problem = args.problem;
   const ImageTraffic traffic = {problem, args.grad_output, as_const(args.grad_input)};
   const bool for_parameters = wants_parameter_gradients(args);
+  if (for_parameters || joins_samples(problem)) {
+    if (const auto small = small_image(problem, card, forced)) return {.small = small};
+  }
   ImagePlan plan = {.first = whole_pass(traffic, for_parameters, card, forced),
                     .overlaps_launches = card.overlaps_launches};
   if (plan.first && !for_parameters) return plan;
@@ -52,6 +82,7 @@ std::string describe(const ImagePlan& plan) {
   const auto word = [](const char* name, std::int64_t value) {
     return std::string(" ").append(name).append("=").append(std::to_string(value));
   };
+  if (plan.small) return "image small=1" + word("threads", plan.small->threads);
   const ImagePass& pass = plan.first ? *plan.first : plan.map.value();
   const ImageTiling& tiling = pass.tiling;
   const Grain grain = kGrains[pass.grain];

@@ -97,9 +97,18 @@ struct ImagePass {
   unsigned blocks = 0;
 };
 
+// A block takes one group of every sample, so that a small problem needs no second launch.
+struct SmallImage {
+  int threads;
+  Segments by_instance;  // of elements; an instance is one channel of one sample
+  Segments by_sample;    // of instances
+  Segments by_channel;
+};
+
 struct ImagePlan {
-  std::optional<ImagePass> first;  // whole or fold
-  MergePlan merge;                 // each group's partials, and each channel's
+  std::optional<SmallImage> small;  // in place of all below
+  std::optional<ImagePass> first;   // whole or fold
+  MergePlan merge;                  // each group's partials, and each channel's
   std::optional<ImagePass> map;
   bool overlaps_launches = false;
   std::size_t partials_bytes = 0;

@@ -11,7 +11,8 @@ constexpr Card without_clusters(int multiprocessors, int shared_kib) {
   Card card = {.multiprocessors = multiprocessors,
                .shared_bytes = shared_kib << 10,
                .cache_bytes = 32 << 20,
-               .runs_grid_at_once = true};
+               .runs_grid_at_once = true,
+               .has_quick_bit_mma = shared_kib > 64};
   card.resident_clusters[1] = multiprocessors;
   return card;
 }

@@ -104,12 +104,25 @@ def test_compare_goes_on_after_a_bad_file(models, tmp_path, capsys):
     out, err = capsys.readouterr()
     for cause in (
         "no such file",
-        "does not define ModelNew, get_inputs",
+        "does not define get_inputs",
         "is a folder",
         "cannot have the same parameters",
     ):
         assert cause in err
     assert ": match" in out
+
+
+def test_compare_patches_a_file_without_model_new(tmp_path, device, capsys):
+    path = tmp_path / "model.py"
+    source = MODELS.format(forward="x", width=1).replace("ModelNew", "Unused")
+    path.write_text(source)
+    assert main(["compare", "--device", device, str(path)]) == 0
+    out = capsys.readouterr().out
+    assert "patched 1 and skipped 0" in out
+    assert ": match" in out
+    path.write_text(source.replace("torch.nn.LayerNorm", "torch.nn.BatchNorm1d"))
+    assert main(["compare", "--device", device, str(path)]) == 2
+    assert "no norm to patch" in capsys.readouterr().err
 
 
 def test_info_names_the_paths(capsys):

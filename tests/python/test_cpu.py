@@ -83,7 +83,8 @@ def test_instruction_set(instruction_set):
         pytest.skip(f"this processor has no {instruction_set}")
     assert f"{instruction_set} kernels" in info.stdout
     chosen = "not cuda and (conversions or every_small_width or random_problems"
-    chosen += " or constant_rows or extreme_logits or one_element or every_formula)"
+    chosen += " or constant_rows or extreme_logits or one_element or every_formula"
+    chosen += " or any_length or empty_fingerprints or thresholds_are_exact)"
     tests = run_with(
         instruction_set, "-m", "pytest", "-q", "-x", "-k", chosen, str(Path(__file__).parent)
     )

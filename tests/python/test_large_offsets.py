@@ -156,3 +156,15 @@ def test_one_huge_row():
     assert_accurate(
         foldnorm.tanimoto(x, y), foldnorm.tanimoto(x[:, :1024].double(), y[:, :1024].double())
     )
+
+
+@pytest.mark.cuda
+def test_fingerprints_past_2_to_the_32():
+    fp = foldnorm.fingerprints
+    targets = torch.randint(256, (17_000_000, 256), dtype=torch.uint8, device="cuda")
+    assert fp.top_k(targets[-20:], targets, 1).indices[:, 0].tolist() == list(
+        range(16_999_980, 17_000_000)
+    )
+    assert fp.within(targets[-1:], targets, 0.9).indices.tolist() == [16_999_999]
+    some = targets[:66_000, :21]
+    assert torch.equal(fp.pairwise(some)[-5:], fp.pairwise(some[-5:], some))

@@ -58,8 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     instead(
         "--sweep",
-        choices=("widths", "rows", "models"),
-        help="many widths at one total size, many row counts at one width, or models' image norms",
+        choices=("widths", "rows", "models", "random"),
+        help="many widths at one total size, many row counts at one width, models' image norms, "
+        "or random cases, which are listed with the furthest from the floor first",
     )
     instead(
         "--host", action="store_true", help="the host's time for a module call on a tiny tensor"
@@ -69,6 +70,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", default="bfloat16", help="(default: %(default)s)")
     add("--elements", type=_positive, default=1 << 26, help="the total size (default: %(default)s)")
     add("--width", type=_positive, default=4096, help="of a sweep over rows (default: %(default)s)")
+    add("--count", type=_positive, default=200, help="of random cases (default: %(default)s)")
+    add("--seed", type=int, default=0, help="of random cases (default: %(default)s)")
 
 
 def _choose_cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
@@ -80,6 +83,8 @@ def _choose_cases(options: argparse.Namespace, device: torch.device) -> list[Cas
         known = suites.row_sweep(options.operator, options.dtype, options.elements, options.width)
     elif options.sweep == "models":
         known = suites.model_sweep()
+    elif options.sweep == "random":
+        known = suites.random_sweep(options.count, options.seed)
     else:
         known = list(suites.TARGETS) if device.type == "cuda" else suites.CPU_CASES
     chosen = [case for case in known if any(part in str(case) for part in options.filters or [""])]
@@ -168,6 +173,8 @@ def run(options: argparse.Namespace) -> int:
             status = 2
         if not results:
             return status
+        if options.sweep == "random":
+            results.sort(key=report.worst_ratio, reverse=True)
         print(heading, report.tables(results, peers), sep="\n\n")
         record["results"] = [report.as_json(result) for result in results]
 

@@ -11,8 +11,8 @@ import foldnorm
 from foldnorm.bench import image_providers
 from foldnorm.bench.cases import Case, Provider
 
-PEERS = ("eager", "compile", "liger", "flash")
-_PACKAGES = {"liger": "liger_kernel", "flash": "flash_attn"}
+PEERS = ("eager", "compile", "liger", "flash", "cudnn")
+_PACKAGES = {"liger": "liger_kernel", "flash": "flash_attn", "cudnn": "cudnn"}
 _EPS = 1e-5
 
 
@@ -33,6 +33,10 @@ def make(name: str, case: Case, device: torch.device) -> Provider | None:
         return torch.compile(eager, dynamic=False, fullgraph=True)
     if device.type != "cuda" or not case.is_norm or len(case.shape) != 2:
         return None
+    if name == "cudnn":
+        from foldnorm.bench import cudnn_provider
+
+        return cudnn_provider.make(case, _EPS)
     return _liger(case) if name == "liger" else _flash(case)
 
 

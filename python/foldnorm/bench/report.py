@@ -1,5 +1,6 @@
 """Results as a table and as JSON."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +42,14 @@ def _row(result: Result, mode: str, peers: Sequence[str]) -> dict[str, str]:
         best = min((times[peer] for peer in peers if peer in times), default=None)
         row["best peer / ours"] = f"{best / ours:.2f}" if best and ours else ""
     return row
+
+
+def worst_ratio(result: Result) -> float:
+    """Of foldnorm's time to the floor's, and 0 without one."""
+    return max(
+        times.get("foldnorm", math.inf) / times["floor"] if "floor" in times else 0
+        for times in result.microseconds.values()
+    )
 
 
 def tables(results: Sequence[Result], peers: Sequence[str]) -> str:

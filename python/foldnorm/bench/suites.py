@@ -1,6 +1,9 @@
 """The lists of cases."""
 
-from foldnorm.bench.cases import Case
+import math
+import random
+
+from foldnorm.bench.cases import GROUPS, Case
 
 # The most that forward and training may take on an H100, as multiples of the floor.
 TARGETS: dict[Case, tuple[float | None, float | None]] = {
@@ -97,3 +100,42 @@ def model_sweep() -> list[Case]:
         *(f"ln2d 64x{stage} bfloat16" for stage in convnext),
     ]
     return [Case.parse(text + layout) for text in texts for layout in ("", " nhwc")]
+
+
+def random_sweep(count: int, seed: int) -> list[Case]:
+    """Operators, shapes, dtypes and layouts by chance, of 1 to 64 million elements."""
+    chance = random.Random(seed)
+    return [_random_case(chance) for _ in range(count)]
+
+
+def _random_case(chance: random.Random) -> Case:
+    def size(least: float, most: float, usual_multiple: int = 1) -> int:
+        drawn = round(math.exp(chance.uniform(math.log(least), math.log(most))))
+        multiple = chance.choice([1, usual_multiple, usual_multiple])
+        return -(-drawn // multiple) * multiple
+
+    operator = chance.choice(
+        [
+            *("ln", "rms", "add_ln", "add_rms", "tanimoto", "tanimoto", "tanimoto_loss"),
+            *("gn", "gn_silu", "evoS0", "evoB0", "ln2d", "rms2d"),
+        ]
+    )
+    dtype = chance.choice(["float32", "float16", "bfloat16"])
+    layout = chance.choice(["", "nhwc"])
+    parameters = chance.choice(["", "", "params32"]) if dtype != "float32" else ""
+    side = size(5, 200, 2)
+    if operator == "tanimoto_loss":
+        sample = [size(2, 150), 2 * side, 2 * side]
+        options = [layout, chance.choice(["", "", "labels8", "masks"])]
+    elif operator == "tanimoto" and chance.random() < 0.4:
+        sample, options = [size(2, 1024), side, side], [layout, "dim1"]
+    elif operator == "tanimoto":
+        sample, options = [size(8, 2**20, 8)], [chance.choice(["", "", "", "query", "exact"])]
+    elif operator in ("ln", "rms", "add_ln", "add_rms"):
+        is_wider = operator.startswith("add_") and dtype != "float32" and chance.random() < 0.3
+        sample, options = [size(16, 2**17, 8)], [parameters, "residual32" if is_wider else ""]
+    else:
+        channels = size(16, 2048, 8) if operator.endswith("2d") else GROUPS * size(1, 64)
+        sample, options = [channels, side, side], [layout, parameters]
+    shape = [max(1, size(2**20, 2**26) // math.prod(sample)), *sample]
+    return Case.parse(" ".join([operator, "x".join(map(str, shape)), dtype, *options]))

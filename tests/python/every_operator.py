@@ -1,0 +1,88 @@
+"""Every differentiable operator as a module of two tensors of shape (N, 8, H, 8)."""
+
+import torch
+
+import foldnorm
+from foldnorm import nn
+
+
+class Applying(torch.nn.Module):
+    def __init__(self, function, inner=None):
+        super().__init__()
+        self.function = function
+        self.inner = inner
+
+    def forward(self, x, y):
+        return self.function(self.inner, x, y)
+
+
+def _of_one(make):
+    return lambda: Applying(lambda m, x, y: m(x) * y, make())
+
+
+def _of_two(function, make=lambda: None):
+    return lambda: Applying(function, make())
+
+
+def _added(function):
+    def apply(m, x, y):
+        output, total = function(x, y, 8, *m.parameters())
+        return output * total
+
+    return apply
+
+
+def _patched(module):
+    assert foldnorm.patch(module).patched
+    return module
+
+
+OPERATORS = {
+    "LayerNorm": _of_one(lambda: nn.LayerNorm(8)),
+    "RMSNorm": _of_one(lambda: nn.RMSNorm(8)),
+    "patched": _of_one(lambda: _patched(torch.nn.LayerNorm(8))),
+    "add_layer_norm": _of_two(_added(foldnorm.add_layer_norm), lambda: nn.LayerNorm(8)),
+    "add_rms_norm": _of_two(_added(foldnorm.add_rms_norm), lambda: nn.RMSNorm(8)),
+    "LayerNorm2d": _of_one(lambda: nn.LayerNorm2d(8)),
+    "RMSNorm2d": _of_one(lambda: nn.RMSNorm2d(8)),
+    "GroupNorm": _of_one(lambda: nn.GroupNorm(2, 8, activation="silu")),
+    "EvoNormS0": _of_one(lambda: nn.EvoNorm2dS0(8, 2)),
+    "EvoNormS2": _of_one(lambda: nn.EvoNorm2dS2(8, 2)),
+    "EvoNormS1 with Mish": _of_one(lambda: nn.EvoNorm2dS1(8, 2, act_layer="mish")),
+    "EvoNormB0": _of_one(lambda: nn.EvoNorm2dB0(8)),
+    "EvoNormB1 in evaluation": _of_one(lambda: nn.EvoNorm2dB1(8).eval()),
+    "tanimoto": _of_two(lambda _, x, y: foldnorm.tanimoto(x, y)),
+    "tanimoto of channels": _of_two(lambda _, x, y: foldnorm.tanimoto(x, y, 1, keepdim=True)),
+    "tanimoto with a query": _of_two(lambda _, x, y: foldnorm.tanimoto(x, y.sum(0), -1)),
+    "exact tanimoto": _of_two(lambda _, x, y: foldnorm.tanimoto(x, y, (1, 3), exact=True)),
+    "tanimoto_sums": _of_two(lambda _, x, y: sum(foldnorm.tanimoto_sums(x, y, -1))),
+    "pairwise_tanimoto": _of_two(lambda _, x, y: foldnorm.pairwise_tanimoto(x, y)),
+    "pairwise_tanimoto of one": _of_two(lambda _, x, y: foldnorm.pairwise_tanimoto(x + y)),
+    "TanimotoLoss": _of_two(
+        lambda m, x, y: m(x, y.sigmoid()),
+        lambda: nn.TanimotoLoss(activation="sigmoid", weight=torch.arange(8.0), batch=True),
+    ),
+    "DiceLoss": _of_two(
+        lambda m, x, y: m(x + y, (y.detach()[:, 0] > 0).long()),
+        lambda: nn.DiceLoss(activation="softmax", include_background=False),
+    ),
+}
+
+
+def make_operator(name, device):
+    module = OPERATORS[name]()
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.uniform_(0.5, 1.5)
+    return module.to(device)
+
+
+def make_inputs(device, samples=3, height=5):
+    return [torch.randn(samples, 8, height, 8, device=device, requires_grad=True) for _ in "xy"]
+
+
+def train_step(module, inputs, forward=None):
+    """The output, all gradients and the buffers afterwards."""
+    output = (forward or module)(*inputs)
+    gradients = torch.autograd.grad(output.sin().sum(), [*inputs, *module.parameters()])
+    return [each.detach().clone() for each in (output, *gradients, *module.buffers())]
