@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(foldnorm LANGUAGES CXX)
+project(foldnorm VERSION 0.1.0 LANGUAGES CXX)
 
 option(FOLDNORM_CUDA "Build the CUDA kernels if nvcc is found" ON)
 option(FOLDNORM_TESTS "Build the C++ tests" OFF)
@@ -16,6 +16,7 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
+include(GNUInstallDirs)
 include(cmake/Cuda.cmake)
 
 include_directories(src)
@@ -33,7 +34,8 @@ target_include_directories(foldnorm_plan PUBLIC include)
 add_library(foldnorm SHARED src/api/checks.cpp src/api/entry_points.cpp src/cpu/choose.cpp
             src/api/image_checks.cpp src/api/fingerprint_checks.cpp src/cpu/check_labels.cpp)
 add_library(foldnorm::foldnorm ALIAS foldnorm)
-target_include_directories(foldnorm PUBLIC include)
+target_include_directories(foldnorm PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(foldnorm PUBLIC cxx_std_20)
 target_link_libraries(foldnorm PRIVATE foldnorm_plan)
 target_compile_definitions(foldnorm PRIVATE FOLDNORM_CUDA_VERSION="${FOLDNORM_CUDA_VERSION}"
@@ -65,7 +67,7 @@ if(FOLDNORM_CUDA_VERSION)
     src/cuda/row_norm_shifted_forward.cu src/cuda/row_norm_even_forward.cu
     src/cuda/row_norm_widening_forward.cu
     src/cuda/loss_backward.cu src/cuda/loss_forward.cu src/cuda/tanimoto_columns.cu
-    src/cuda/tanimoto_exact.cu src/cuda/tanimoto_pairwise.cu src/cuda/tanimoto_tiled.cu
+    src/cuda/tanimoto_exact.cu src/cuda/tanimoto_pairwise.cu src/cuda/tanimoto_query.cu
     src/cuda/image_norm_backward.cu src/cuda/image_norm_forward.cu src/cuda/channel_norm.cu
     src/cuda/image_norm_small.cu src/cuda/fingerprint_pairs.cu src/cuda/fingerprint_top_k.cu
     src/cuda/row_norm.cu src/cuda/tanimoto.cu src/cuda/floor.cu src/cuda/device.cu)
@@ -75,12 +77,7 @@ endif()
 # CUDA's runtime is linked in and kept private, so the library loads beside any other version of it.
 target_link_options(foldnorm PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
 
-if(SKBUILD)
-  # The wheel holds the library, and all that the PyTorch binding is later compiled from.
-  install(TARGETS foldnorm LIBRARY DESTINATION foldnorm/_native)
-  install(DIRECTORY include DESTINATION foldnorm/_native)
-  install(DIRECTORY torch/ DESTINATION foldnorm/_native/binding)
-endif()
+include(cmake/Install.cmake)
 
 if(FOLDNORM_TESTS)
   enable_testing()

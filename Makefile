@@ -9,7 +9,7 @@ PYTEST_OPTIONS ?=
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 VENV_PYTHON := $(abspath $(VENV))/bin/python
 NEED := $(PYTHON) tools/environment.py $(VENV)
-CXX_FILES = $(shell find include src tests torch -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CXX_FILES = $(shell find examples include src tests torch -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 INSTALL = $(VENV_PYTHON) -m pip install --quiet --disable-pip-version-check --no-index --no-deps \
 	--no-build-isolation --editable . --config-settings=build-dir=$(BUILD) \
 	$(addprefix --config-settings=cmake.define.,$(CMAKE_OPTIONS))

@@ -34,6 +34,10 @@ class Arrangement {
   [[nodiscard]] bool x_repeats_across_columns() const {
     return !has_rows_ && others_.back().x == 0;
   }
+  // Whether one row of x meets all rows of y, which one stride walks through.
+  [[nodiscard]] bool x_is_one_query() const {
+    return has_rows_ && is_final_ && others_.back().size == results_ && others_.back().x == 0;
+  }
   // Whether the kernel's results are complete, and in the order of the dimensions that are kept.
   [[nodiscard]] bool is_final() const { return is_final_; }
   [[nodiscard]] std::int64_t results() const { return results_; }

@@ -52,7 +52,9 @@ struct TanimotoProblem {
       : keeps(keepdim && std::max(first.dim(), second.dim()) > 0) {
     check_tanimoto(first, second);
     at::ScalarType dtype = common_dtype(first, second);
-    if (exact && dtype != at::kDouble) dtype = at::kFloat;
+    // The order of exact sums follows the strides that the conversion gives.
+    if (exact && dtype != at::kDouble && !(first.is_contiguous() && second.is_contiguous()))
+      dtype = at::kFloat;
     x = converted(first, dtype);
     y = converted(second, dtype);
     const auto rank = std::max<std::int64_t>({x.dim(), y.dim(), 1});

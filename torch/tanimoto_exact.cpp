@@ -14,8 +14,8 @@ ExactTanimotoForward exact_arguments(const Tensor& x, const Tensor& y, std::int6
   const Matrix matrix(x, dims);
   return {{.rows = matrix.rows,
            .width = matrix.width,
-           .x = {x.const_data_ptr(), DType::float32, matrix.width},
-           .y = {y.const_data_ptr(), DType::float32, matrix.width},
+           .x = {x.const_data_ptr(), dtype_of(x), matrix.width},
+           .y = {y.const_data_ptr(), dtype_of(y), matrix.width},
            .eps = static_cast<float>(eps),
            .similarity = floats_of(similarity),
            .sums = floats_of(sums),
@@ -48,7 +48,7 @@ bool order_matches_pytorch(const Tensor& beside) {
 // Null if the fused pass serves.
 const char* obstacle_to_fusing(const Tensor& x, const Tensor& y, at::IntArrayRef dims) {
   if (!x.is_cuda()) return "the tensors are not on a CUDA device";
-  if (x.scalar_type() != at::kFloat) return "the tensors are float64";
+  if (x.scalar_type() == at::kDouble) return "the tensors are float64";
   if (x.sizes() != y.sizes()) return "the tensors broadcast";
   if (x.numel() == 0) return "the tensors are empty";
   if (!x.is_contiguous() || !y.is_contiguous()) return "a tensor is not contiguous";

@@ -47,17 +47,16 @@ class SlabOperand {
   DType dtype_ = DType::float32;
 };
 
-// Runs the operator for rows or the one for columns on each slab. complete(args, slab) fills in
-// all but the sizes and the inputs.
-template <class ForRows, class ForColumns, class Complete>
-void run_on_slabs(const Arrangement& arranged, Direction direction, Complete complete) {
+// Runs the operator for rows or the one for columns on each slab. run(args, slab) fills in
+// all but the sizes and the inputs, and runs it.
+template <class ForRows, class ForColumns, class Run>
+void run_on_slabs(const Arrangement& arranged, Run run) {
   arranged.for_each_slab([&](const Slab& slab) {
     const SlabOperand x(arranged.x, slab, &Axis::x);
     const SlabOperand y(arranged.y, slab, &Axis::y);
     const auto run_one = [&](auto args) {
       args.sums_apart = arranged.results();
-      complete(args, slab);
-      run_beside(arranged.x, args, direction);
+      run(args, slab);
     };
     if (arranged.has_rows()) {
       run_one(ForRows{slab.outer.size * slab.inner.size, slab.folded.size, x.rows(), y.rows()});
@@ -70,12 +69,12 @@ void run_on_slabs(const Arrangement& arranged, Direction direction, Complete com
 
 void run_forward(const Arrangement& arranged, double eps, const Tensor& similarity,
                  const Tensor& sums) {
-  run_on_slabs<TanimotoForward, ColumnTanimotoForward>(
-      arranged, Direction::forward, [&](auto& args, const Slab& slab) {
-        args.eps = static_cast<float>(eps);
-        args.similarity = floats_of(similarity, slab.start.size);
-        args.sums = floats_of(sums, slab.start.size);
-      });
+  run_on_slabs<TanimotoForward, ColumnTanimotoForward>(arranged, [&](auto& args, const Slab& slab) {
+    args.eps = static_cast<float>(eps);
+    args.similarity = floats_of(similarity, slab.start.size);
+    args.sums = floats_of(sums, slab.start.size);
+    run_beside(arranged.x, args, Direction::forward);
+  });
 }
 
 // Fills the results that are defined. `x` may be float32 beside a 16-bit `y`.
@@ -136,11 +135,10 @@ Tensor in_kernel_order(const Arrangement& arranged, const Tensor& values, std::i
   return flat;
 }
 
-// Fills the gradients that are defined, which have the whole broadcast shape.
-void differentiate_pair(const Tensor& grad, const Tensor& x, const Tensor& y,
-                        const MaybeTensor& sums, at::IntArrayRef dims, double eps,
-                        const Tensor& grad_x, const Tensor& grad_y) {
-  const Arrangement arranged(x, y, dims);
+// Fills the gradients that are defined, which have the whole broadcast shape, or else `grad_query`.
+void differentiate_pair(const Tensor& grad, const Arrangement& arranged, const MaybeTensor& sums,
+                        at::IntArrayRef dims, double eps, const Tensor& grad_x,
+                        const Tensor& grad_y, const Tensor& grad_query = {}) {
   const auto writable = [&](const Tensor& gradient) {
     return !gradient.defined() || arranged.is_dense_in_order(gradient)
                ? gradient
@@ -151,7 +149,7 @@ void differentiate_pair(const Tensor& grad, const Tensor& x, const Tensor& y,
   const Tensor triples = in_kernel_order(arranged, present(sums) ? *sums : grad, 1, dims);
   const Tensor singles = present(sums) ? in_kernel_order(arranged, grad, 0, dims) : Tensor();
   run_on_slabs<TanimotoBackward, ColumnTanimotoBackward>(
-      arranged, Direction::backward, [&]<class Args>(Args& args, const Slab& slab) {
+      arranged, [&]<class Args>(Args& args, const Slab& slab) {
         args.eps = static_cast<float>(eps);
         (present(sums) ? args.sums : args.grad_sums) =
             triples.const_data_ptr<float>() + slab.start.size;
@@ -170,6 +168,13 @@ void differentiate_pair(const Tensor& grad, const Tensor& x, const Tensor& y,
         };
         args.grad_x = output(for_x);
         args.grad_y = output(for_y);
+        if constexpr (std::is_same_v<Args, TanimotoBackward>) {
+          if (grad_query.defined()) {
+            return run_beside(arranged.x, QueryTanimotoBackward{args, output_vector(grad_query)},
+                              Direction::backward);
+          }
+        }
+        run_beside(arranged.x, args, Direction::backward);
       });
   if (!for_x.is_same(grad_x)) grad_x.copy_(for_x);
   if (!for_y.is_same(grad_y)) grad_y.copy_(for_y);
@@ -206,6 +211,12 @@ Tensors tanimoto_backward(const Tensor& grad, const Tensor& x, const Tensor& y,
 
   const bool sums_x = for_x && is_broadcast(x, y);
   const bool sums_y = for_y && is_broadcast(y, x);
+  const Arrangement arranged(x, y, dims);
+  if (sums_x && x.is_cuda() && x.is_contiguous() && arranged.x.is_same(x) && !is_broadcast(y, x) &&
+      arranged.x_is_one_query() && x.numel() * arranged.results() == y.numel()) {
+    differentiate_pair(grad, arranged, sums, dims, eps, {}, grad_y, grad_x);
+    return gradients;
+  }
   if (sums_x || sums_y) {
     const TanimotoSlopes slopes = present(sums)
                                       ? TanimotoSlopes(grad, TanimotoSums(*sums), dims, eps)
@@ -214,7 +225,7 @@ Tensors tanimoto_backward(const Tensor& grad, const Tensor& x, const Tensor& y,
     if (sums_y) grad_y.copy_(summed_gradient(y, x, slopes.of_y, slopes.of_other));
   }
   if (for_x != sums_x || for_y != sums_y) {
-    differentiate_pair(grad, x, y, sums, dims, eps, sums_x ? Tensor() : grad_x,
+    differentiate_pair(grad, arranged, sums, dims, eps, sums_x ? Tensor() : grad_x,
                        sums_y ? Tensor() : grad_y);
   }
   return gradients;

@@ -35,9 +35,16 @@ struct TanimotoBackward {
 };
 
 // TanimotoForward with the bits that PyTorch 2.11 gets on the same card from three sums of
-// products. For CUDA and float32 only.
+// products, after conversion to float32. For CUDA only.
 struct ExactTanimotoForward {
   TanimotoForward problem;
+};
+
+// TanimotoBackward where x is one row with a stride of 0. In place of grad_x it gives that row's
+// gradient, summed over all rows. Rows are not in groups. For CUDA only.
+struct QueryTanimotoBackward {
+  TanimotoBackward problem;
+  Vector grad_query = {};
 };
 
 // Between matching columns of `batches` matrices, each `length` by `width`. There is a result for
@@ -86,6 +93,7 @@ struct PairwiseTanimoto {
 FOLDNORM_DECLARE_OPERATOR(TanimotoForward);
 FOLDNORM_DECLARE_OPERATOR(TanimotoBackward);
 FOLDNORM_DECLARE_OPERATOR(ExactTanimotoForward);
+FOLDNORM_DECLARE_OPERATOR(QueryTanimotoBackward);
 FOLDNORM_DECLARE_OPERATOR(ColumnTanimotoForward);
 FOLDNORM_DECLARE_OPERATOR(ColumnTanimotoBackward);
 FOLDNORM_DECLARE_OPERATOR(PairwiseTanimoto);

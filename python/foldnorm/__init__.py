@@ -1,6 +1,6 @@
 """Fused Tanimoto similarity and losses, LayerNorm, RMSNorm, GroupNorm and EvoNorm for PyTorch."""
 
-from foldnorm import _binding, fingerprints, nn, plans
+from foldnorm import _binding, extension, fingerprints, nn, plans
 from foldnorm._patching import PatchReport, patch, unpatch
 from foldnorm.functional import (
     add_layer_norm,
@@ -21,6 +21,7 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "dice_loss",
+    "extension",
     "fingerprints",
     "group_norm",
     "layer_norm",

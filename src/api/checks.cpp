@@ -117,9 +117,19 @@ bool has_work(const TanimotoBackward& args) {
 }
 
 bool has_work(const ExactTanimotoForward& args) {
-  if (args.problem.x.dtype != DType::float32 || args.problem.width == 0)
-    refuse("exact Tanimoto needs rows of float32 that are not empty");
+  if (args.problem.width == 0) refuse("exact Tanimoto needs rows that are not empty");
   return has_work(args.problem);
+}
+
+bool has_work(const QueryTanimotoBackward& args) {
+  const TanimotoBackward& problem = args.problem;
+  has_work(problem);
+  if (problem.rows == 0 || problem.x.stride != 0 || problem.grad_x.data != nullptr ||
+      problem.x.group_rows != 0 || problem.y.group_rows != 0) {
+    refuse("a query needs rows that are not in groups, an x with a stride of 0, and no grad_x");
+  }
+  Shape(1, problem.width).need("grad_query", args.grad_query.data);
+  return problem.width > 0;
 }
 
 bool has_work(const ColumnTanimotoForward& args) {

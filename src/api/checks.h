@@ -16,6 +16,7 @@ bool has_work(const RowNormBackward& args);
 bool has_work(const TanimotoForward& args);
 bool has_work(const TanimotoBackward& args);
 bool has_work(const ExactTanimotoForward& args);
+bool has_work(const QueryTanimotoBackward& args);
 bool has_work(const ColumnTanimotoForward& args);
 bool has_work(const ColumnTanimotoBackward& args);
 bool has_work(const PairwiseTanimoto& args);

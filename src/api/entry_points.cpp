@@ -58,7 +58,25 @@ std::string describe_plan(const Args& args, const Context& context) {
   return text;
 }
 
+template <class Args>
+std::optional<plan::TanimotoPlan> plan_of_similarity(const Args& args, const Context& context) {
+  if (!api::has_work(args) || context.cuda_device < 0) return std::nullopt;
+  return cuda_plan(args, context);
+}
+
 }  // namespace
+
+std::optional<plan::TanimotoPlan> plan::checked_plan(const TanimotoForward& args,
+                                                     const Context& context) {
+  return plan_of_similarity(args, context);
+}
+
+std::optional<plan::TanimotoPlan> plan::checked_plan(const TanimotoBackward& args,
+                                                     const Context& context) {
+  if (args.grad_sums != nullptr)
+    throw std::invalid_argument("foldnorm: a Similarity takes no grad_sums");
+  return plan_of_similarity(args, context);
+}
 
 #define FOLDNORM_DEFINE_OPERATOR(Args, Plan)                                               \
   std::size_t workspace_bytes(const Args& args, const Context& context) {                  \

@@ -48,7 +48,7 @@ class ColumnWalk {
   }
 
   // Calls use(a's run, b's run) for each of this thread's rows, with up to K of each in flight.
-  // loaded() runs once, while the first are.
+  // loaded(a's runs, b's runs) runs once, while the first are.
   template <class A, class B, int K, class Loaded, class Use>
   __device__ __forceinline__ void visit(const ConstVolume& first, const ConstVolume& second,
                                         Loaded loaded, Use use) const {
@@ -66,7 +66,7 @@ class ColumnWalk {
         a.at += a.step;
         b.at += b.step;
       });
-      if (left == rows_) loaded();
+      if (left == rows_) loaded(from_a, from_b);
       unrolled<K>([&](int k) {
         if (k < left) use(from_a[k], from_b[k]);
       });
@@ -81,6 +81,9 @@ class ColumnWalk {
         (column >= grid_.width) + (column >= 2 * grid_.width) + (column >= 3 * grid_.width);
     return {(batch_ - copy) * grid_.width + column, piece * grid_.together + copy};
   }
+
+  [[nodiscard]] __device__ __forceinline__ std::int64_t first_row() const { return row_; }
+  [[nodiscard]] __device__ __forceinline__ int rows() const { return rows_; }
 
   unsigned piece;
   bool is_real;

@@ -7,7 +7,7 @@
 namespace foldnorm::cuda {
 
 // Read once for each device.
-const plan::Card& card(int device);
+FOLDNORM_API const plan::Card& card(int device);
 
 bool is_capturing(const Context& context);
 void move_bytes(const void* source, void* destination, std::size_t bytes, const Context& context);

@@ -1,33 +1,13 @@
 // Checked kernel launches, and the overlap of one launch with the one before it.
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include <atomic>
 #include <utility>
 
 #include "cuda/cluster.cuh"
-#include "cuda/device.h"
+#include "cuda/runtime.cuh"
 
 namespace foldnorm::cuda {
-
-// Throws std::runtime_error with the cause.
-void check(cudaError_t status, const char* action);
-
-struct Launch {
-  dim3 grid;
-  dim3 block;
-  dim3 cluster = {1, 1, 1};
-  int shared_bytes = 0;
-  // Starts while the call's previous kernel still runs, so the kernel must await_previous_kernel().
-  // Never set for a call's first kernel: the caller's own work is not overlapped.
-  bool overlaps = false;
-  bool all_at_once = false;  // a cooperative launch, for blocks that wait for each other
-};
-
-// `prepared` has a bit for each device on which the kernel's limits have been raised.
-void launch(const void* kernel, std::atomic<std::uint64_t>& prepared, const Launch& shape,
-            const Context& context, void** arguments);
 
 void clear(void* memory, std::size_t bytes, const Context& context);
 

@@ -22,6 +22,7 @@ namespace foldnorm::cuda {
   DO(ExactTanimotoForward, ExactPlan)    \
   DO(ColumnTanimotoForward, ColumnPlan)  \
   DO(ColumnTanimotoBackward, ColumnPlan) \
+  DO(QueryTanimotoBackward, ColumnPlan)  \
   DO(PairwiseTanimoto, PairwisePlan)     \
   DO(OverlapLossForward, LossPlan)       \
   DO(OverlapLossBackward, LossPlan)      \

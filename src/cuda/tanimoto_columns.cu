@@ -14,6 +14,33 @@ constexpr int kInFlight = N == 1                ? 8
                           : D == DType::float32 ? 3
                                                 : 4;
 
+using Four = Pack<DType::float32>;
+
+// Short columns have about as many results as elements, so a run's go in whole packs if they can.
+template <int N>
+__device__ __forceinline__ bool are_packs(const float* singles, const float* sums,
+                                          std::int64_t apart) {
+  return N == plan::kColumnRun && (misalignment(singles) | misalignment(sums)) == 0 && apart != 0 &&
+         apart % N == 0;
+}
+
+template <int N>
+__device__ __forceinline__ void store_packs(const ColumnTanimotoForward& args, std::int64_t first,
+                                            const Statistic (&sums)[N]) {
+  const auto store = [&](float* to, auto value) {
+    float values[plan::kColumnRun];
+    unrolled<plan::kColumnRun>([&](int j) { values[j] = value(sums[j % N]); });
+    Four::round(values).store(to + first);
+  };
+  if (args.similarity != nullptr)
+    store(args.similarity,
+          [&](const Statistic& own) { return Tanimoto::similarity(own, args.eps); });
+  if (args.sums == nullptr) return;
+  unrolled<3>([&](int i) {
+    store(args.sums + i * args.sums_apart, [&](const Statistic& own) { return own[i]; });
+  });
+}
+
 // `partials` takes each piece's sums if columns are cut.
 template <DType X, DType Y, int N, bool kRepeats>
 __global__ void __launch_bounds__(plan::kMaxColumnThreads, 4)
@@ -23,12 +50,14 @@ __global__ void __launch_bounds__(plan::kMaxColumnThreads, 4)
   const ColumnWalk<N> walk(grid, blockIdx.x, args.length);
   Statistic sums[N] = {};
   walk.template visit<Run<X, N, kRepeats>, Run<Y, N>, kInFlight<Y, N>>(
-      args.x, args.y, [] {},
+      args.x, args.y, [](const auto&, const auto&) {},
       [&](const auto& x, const auto& y) {
         unrolled<N>([&](int j) { Tanimoto::add(sums[j], x[j], y[j]); });
       });
   fold_down(sums);
   if (threadIdx.y != 0 || !walk.is_real) return;
+  if (partials == nullptr && are_packs<N>(args.similarity, args.sums, args.sums_apart))
+    return store_packs(args, walk.result(0).first, sums);
   unrolled<N>([&](int j) {
     const auto [index, partial] = walk.result(j);
     if (partials == nullptr) return Tanimoto::results(args)(index, sums[j]);
@@ -47,9 +76,22 @@ __global__ void __launch_bounds__(plan::kMaxColumnThreads, 3)
   Tanimoto::Slopes<> slopes[N];
   walk.template visit<Run<D, N, kRepeats>, Run<D, N>, kInFlight<D, N>>(
       args.x, args.y,
-      [&] {
-        Tanimoto::Incoming incoming[N];  // all loads first, since a division branches
-        unrolled<N>([&](int j) { incoming[j] = Tanimoto::incoming(args, walk.result(j).first); });
+      [&](const auto& xs, const auto& ys) {
+        Tanimoto::Incoming incoming[N] = {};  // all loads first, since a division branches
+        if (walk.rows() == args.length && args.length <= kInFlight<D, N> &&
+            args.grad_sums == nullptr) {
+          // This thread has whole columns, whose sums take longer to read than to add again.
+          unrolled<N>([&](int j) {
+            incoming[j].grad =
+                args.grad_similarity[walk.result(j).first * args.grad_similarity_stride];
+          });
+          unrolled<kInFlight<D, N>>([&](int k) {
+            if (k < walk.rows())
+              unrolled<N>([&](int j) { Tanimoto::add(incoming[j].sums, xs[k][j], ys[k][j]); });
+          });
+        } else {
+          unrolled<N>([&](int j) { incoming[j] = Tanimoto::incoming(args, walk.result(j).first); });
+        }
         unrolled<N>([&](int j) { slopes[j] = Tanimoto::slopes(args, incoming[j]); });
       },
       [&](const auto& x, const auto& y) {

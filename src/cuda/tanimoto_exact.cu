@@ -15,7 +15,31 @@ namespace {
 using plan::ExactPart;
 using plan::kExactVector;
 using Statistic = Tanimoto::Statistic<>;
-using Floats = Pack<DType::float32>;
+
+// A row's elements from one of them on.
+template <DType D>
+struct Elements {
+  using Vector = Pack<D, kExactVector>;
+  const char* start;
+
+  __device__ __forceinline__ Elements operator+(unsigned i) const {
+    return {start + std::size_t{i} * kSizeOf<D>};
+  }
+  __device__ __forceinline__ float operator[](unsigned i) const {
+    return load_element<D>((*this + i).start, 0);
+  }
+  [[nodiscard]] __device__ __forceinline__ bool is_aligned() const {
+    return misalignment(start) % Vector::kBytes == 0;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Vector vector() const {
+    if constexpr (D == DType::float32) {
+      return Vector::scan(start);
+    } else {
+      return Vector::load_global(start);
+    }
+  }
+};
 
 __device__ __forceinline__ void add_rounded(Statistic& sums, float x, float y) {
   sums = merge(sums, {{__fmul_rn(x, y), __fmul_rn(x, x), __fmul_rn(y, y)}});
@@ -48,14 +72,14 @@ struct Finish {
 };
 
 // One accumulator for each element of a vector, over the vectors from `first` by `step`.
-template <int K, class Load>
-__device__ __forceinline__ void add_vectors(Statistic (&sums)[kExactVector], const float* x,
-                                            const float* y, unsigned first, unsigned step,
+template <int K, DType D, class Load>
+__device__ __forceinline__ void add_vectors(Statistic (&sums)[kExactVector], Elements<D> x,
+                                            Elements<D> y, unsigned first, unsigned step,
                                             unsigned vectors, Load load) {
 #pragma unroll 1
   for (; first < vectors; first += K * step) {
-    Floats xs[K] = {};
-    Floats ys[K] = {};
+    Pack<D, kExactVector> xs[K] = {};
+    Pack<D, kExactVector> ys[K] = {};
     unrolled<K>([&](int k) {
       if (first + k * step >= vectors) return;
       xs[k] = load(x + (first + k * step) * kExactVector);
@@ -68,8 +92,8 @@ __device__ __forceinline__ void add_vectors(Statistic (&sums)[kExactVector], con
 }
 
 // `shift` is how far past a vector's boundary the row would start in PyTorch's tensor of products.
-template <int K>
-__device__ __forceinline__ Statistic sum_in_vectors(const float* x, const float* y,
+template <int K, DType D>
+__device__ __forceinline__ Statistic sum_in_vectors(Elements<D> x, Elements<D> y,
                                                     const ExactPart& part, unsigned line,
                                                     unsigned shift) {
   const unsigned lane = threadIdx.x;
@@ -86,13 +110,13 @@ __device__ __forceinline__ Statistic sum_in_vectors(const float* x, const float*
   if (head != 0) add_rounded(sums[0], before.x, before.y);
   const unsigned first = line * part.lanes + lane;
   const unsigned step = part.lines_in_row() * part.lanes;
-  if ((misalignment(x + head) | misalignment(y + head)) == 0) {
+  if ((x + head).is_aligned() && (y + head).is_aligned()) {
     add_vectors<K>(sums, x + head, y + head, first, step, vectors,
-                   [](const float* from) { return Floats::scan(from); });
+                   [](Elements<D> from) { return from.vector(); });
   } else {
-    add_vectors<(K + 1) / 2>(sums, x + head, y + head, first, step, vectors, [](const float* from) {
+    add_vectors<(K + 1) / 2>(sums, x + head, y + head, first, step, vectors, [](Elements<D> from) {
       const float values[] = {from[0], from[1], from[2], from[3]};
-      return Floats::round(values);
+      return Pack<D, kExactVector>::round(values);
     });
   }
   add_rounded(sums[0], after.x, after.y);
@@ -101,7 +125,8 @@ __device__ __forceinline__ Statistic sum_in_vectors(const float* x, const float*
 
 // A short row gives each lane at most four elements. A thread plays four lanes, and so takes the
 // first two steps of halving itself.
-__device__ __forceinline__ Statistic sum_elements(const float* x, const float* y,
+template <DType D>
+__device__ __forceinline__ Statistic sum_elements(Elements<D> x, Elements<D> y,
                                                   const ExactPart& part) {
   Statistic sums[4] = {};
 #pragma unroll 1
@@ -118,7 +143,7 @@ __device__ __forceinline__ Statistic sum_elements(const float* x, const float* y
 }
 
 // A team is one of PyTorch's lines. `partials` takes their sums if a row has several.
-template <int K>
+template <DType D, int K>
 __global__ void __launch_bounds__(plan::kMaxExactThreads, 2)
     sum_lines(const __grid_constant__ TanimotoForward args, const __grid_constant__ ExactPart part,
               float4* partials, const __grid_constant__ Finish finish) {
@@ -128,8 +153,7 @@ __global__ void __launch_bounds__(plan::kMaxExactThreads, 2)
   Statistic sums = {};
   if (row < part.rows) {
     const auto start = [&](const ConstRows& rows) {
-      return reinterpret_cast<const float*>(
-          address(rows, part.first_row + row, part.first_column, sizeof(float)));
+      return Elements<D>{address(rows, part.first_row + row, part.first_column, kSizeOf<D>)};
     };
     const auto offset =
         static_cast<unsigned>((part.first_row + row) * args.width + part.first_column);
@@ -185,11 +209,13 @@ void run(const ExactTanimotoForward& exact, const plan::ExactPlan& plan, const C
                            part.first_column + part.width == args.width};
     float4* partials = part.lines_in_row() > 1 ? running + 1 : nullptr;
     with_index<plan::kExactVectors.size()>(plan.variant, [&](auto index) {
-      launch<sum_lines<plan::kExactVectors[decltype(index)::value]>>(
-          launch_of_teams(part.rows * part.lines_in_row(),
-                          part.in_vectors ? part.lanes : ceil_div(part.lanes, 4),
-                          plan.block_threads),
-          context, args, part, partials, finish);
+      with_dtype(args.x.dtype, [&](auto tag) {
+        launch<sum_lines<decltype(tag)::value, plan::kExactVectors[decltype(index)::value]>>(
+            launch_of_teams(part.rows * part.lines_in_row(),
+                            part.in_vectors ? part.lanes : ceil_div(part.lanes, 4),
+                            plan.block_threads),
+            context, args, part, partials, finish);
+      });
     });
     if (partials == nullptr) continue;
     // A warp to a block, since one multiprocessor is slow at so many scattered loads.

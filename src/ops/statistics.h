@@ -8,6 +8,8 @@ namespace foldnorm {
 template <int N, class V = float>
 struct Sums {
   V value[N];
+
+  FOLDNORM_INLINE const V& operator[](int i) const { return value[i]; }
 };
 
 template <int N, class V>

@@ -92,6 +92,13 @@ ColumnPlan lay_out(const Args& given, int waves, const Card& card, const Forced&
 
 }  // namespace
 
+ColumnPlan make_plan(const QueryTanimotoBackward& args, const Card& card, const Forced& forced) {
+  ColumnPlan plan = lay_out(down_columns(args.problem), 2, card, forced);
+  if (plan.grid.pieces > 1)
+    plan.partials_bytes = args.problem.width * plan.grid.pieces * kStatisticBytes;
+  return plan;
+}
+
 ColumnPlan make_plan(const ColumnTanimotoForward& args, const Card& card, const Forced& forced) {
   ColumnPlan plan = lay_out(args, 1, card, forced);
   if (plan.grid.partials() > 1)

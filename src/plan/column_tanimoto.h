@@ -51,6 +51,16 @@ Args with_rows_together(Args args, int together) {
   return args;
 }
 
+// A query's gradient sums each column over the rows.
+constexpr ColumnTanimotoBackward down_columns(const TanimotoBackward& rows) {
+  return {.length = rows.rows,
+          .width = rows.width,
+          .x = {rows.x.data, rows.x.dtype, {0, 0, 1}},
+          .y = {rows.y.data, rows.y.dtype, {0, rows.y.stride, 1}},
+          .grad_y = {rows.grad_y.data, rows.grad_y.dtype, {0, rows.grad_y.stride, 1}}};
+}
+
+ColumnPlan make_plan(const QueryTanimotoBackward& args, const Card& card, const Forced& forced);
 ColumnPlan make_plan(const ColumnTanimotoForward& args, const Card& card, const Forced& forced);
 ColumnPlan make_plan(const ColumnTanimotoBackward& args, const Card& card, const Forced& forced);
 std::string describe(const ColumnPlan& plan);

@@ -67,7 +67,8 @@ ExactPlan make_plan(const ExactTanimotoForward& args, const Card& card, const Fo
   const ExactPart& part = plan.parts.front();
   const unsigned vectors = ceil_div(part.width, kExactVector * part.lanes * part.lines_in_row());
   // Two leave room for more threads, which is 2% quicker unless each has many vectors to go.
-  const int in_flight = forced.packs.value_or(vectors == 1 ? 1 : vectors < 8 ? 2 : 4);
+  const unsigned many = args.problem.x.dtype == DType::float32 ? 8 : 3;
+  const int in_flight = forced.packs.value_or(vectors == 1 ? 1 : vectors < many ? 2 : 4);
   const auto* variant = std::ranges::find(kExactVectors, in_flight);
   require(variant != kExactVectors.end(), "no kernel has that many packs in flight");
   plan.variant = static_cast<int>(variant - kExactVectors.begin());

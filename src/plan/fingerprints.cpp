@@ -19,8 +19,10 @@ constexpr double kPopcountCycles = 2;
 constexpr double kGroupCycles = 15;  // beside the counting
 constexpr double kBytesInCycle = 24;
 
-int fixed_shared_bytes(int held) {
-  return scan_threads(held) / kWarp * kGroupQueries * table_pitch(held) * sizeof(int);
+int table_bytes(int held, bool stores_all) {
+  const int pitches =
+      stores_all ? 2 * score_pitch(held) : scan_threads(held) / kWarp * table_pitch(held);
+  return kGroupQueries * pitches * int{sizeof(float)};
 }
 
 double cycles_of(const Scan& scan, const Card& card) {
@@ -37,7 +39,7 @@ double cycles_of(const Scan& scan, const Card& card) {
 }
 
 Scan make_scan(const FingerprintPairs& pairs, std::int64_t queries, std::int64_t sample_stride,
-               const Card& card, const Forced& forced) {
+               const Card& card, const Forced& forced, bool stores_all = false) {
   const int chunks = ceil_div(pairs.bytes, kChunkBytes);
   const int held = static_cast<int>(std::bit_ceil<unsigned>(chunks));
   Scan scan = {.variant = std::countr_zero<unsigned>(held),
@@ -47,10 +49,11 @@ Scan make_scan(const FingerprintPairs& pairs, std::int64_t queries, std::int64_t
                .sample_stride = static_cast<int>(sample_stride),
                .sample_size = static_cast<int>(pairs.targets.count / sample_stride)};
   if (queries == 0 || scan.sample_size == 0) return scan;
+  const int tables = scan.uses_mma ? table_bytes(held, stores_all) : 0;
   const int for_group = kGroupQueries * (scan.chunks * kChunkBytes + kQueryRecordBytes);
   const std::int64_t all_groups = ceil_div(queries, kGroupQueries);
-  const int most_groups = static_cast<int>(std::min<std::int64_t>(
-      {all_groups, kMostGroups, (card.shared_bytes - fixed_shared_bytes(held)) / for_group}));
+  const int most_groups = static_cast<int>(
+      std::min<std::int64_t>({all_groups, kMostGroups, (card.shared_bytes - tables) / for_group}));
   const int most_pieces =
       ceil_div(scan.sample_size, tile_targets(held) * scan_threads(held) / kWarp);
 
@@ -59,7 +62,7 @@ Scan make_scan(const FingerprintPairs& pairs, std::int64_t queries, std::int64_t
   for (int groups = most_groups; groups > 0; --groups) {
     scan.groups = std::min(forced.teams.value_or(groups), most_groups);
     scan.parts = static_cast<int>(ceil_div(all_groups, scan.groups));
-    scan.shared_bytes = fixed_shared_bytes(held) + scan.groups * for_group;
+    scan.shared_bytes = tables + scan.groups * for_group;
     for (const int waves : {1, 2, 4, 16}) {
       scan.pieces = std::clamp(forced.pieces.value_or(waves * card.multiprocessors / scan.parts), 1,
                                std::min(most_pieces, 65535));
@@ -75,10 +78,10 @@ Scan make_scan(const FingerprintPairs& pairs, std::int64_t queries, std::int64_t
 
 // From one sample to the next. A round costs two launches, and each candidate a slow step.
 std::int64_t sample_growth(std::int64_t queries, std::int64_t k) {
-  constexpr std::int64_t kCandidatesWorthRound = 1 << 17;
+  constexpr std::int64_t kCandidatesWorthRound = 1 << 18;
   constexpr std::int64_t kMostForOneBlock = 1 << 14;  // to select from in about 10 µs
   return std::clamp<std::int64_t>(
-      std::min(kCandidatesWorthRound / (queries * k), kMostForOneBlock / (k + 24)), 16, 256);
+      std::min(kCandidatesWorthRound / (queries * k), kMostForOneBlock / (k + 24)), 8, 512);
 }
 
 std::string describe_scan(const Scan& scan) {
@@ -90,7 +93,7 @@ std::string describe_scan(const Scan& scan) {
 }  // namespace
 
 ScanPlan make_plan(const FingerprintScores& args, const Card& card, const Forced& forced) {
-  return {make_scan(args.pairs, args.pairs.queries.count, 1, card, forced)};
+  return {make_scan(args.pairs, args.pairs.queries.count, 1, card, forced, true)};
 }
 
 ScanPlan make_plan(const FingerprintsWithin& args, const Card& card, const Forced& forced) {

@@ -30,6 +30,11 @@ constexpr int scan_threads(int held_chunks) { return held_chunks > 16 ? 256 : 51
 // A warp's counts for one group. The padding spreads an MMA's results over the banks.
 constexpr int table_pitch(int held_chunks) { return tile_targets(held_chunks) | 8; }
 
+// The same for a block's scores.
+constexpr int score_pitch(int held_chunks) {
+  return scan_threads(held_chunks) / kWarp * tile_targets(held_chunks) + 8;
+}
+
 struct Scan {
   int variant = 0;  // it holds 2^variant chunks
   bool uses_mma = false;

@@ -46,7 +46,7 @@ int team_of(std::int64_t threads);
 int teams_in_block(int threads, int block_threads, std::int64_t rows);
 
 // The geometry of the kernel that merges `partials` statistics for each of `rows` split rows.
-Geometry merging(std::int64_t rows, std::int64_t partials);
+FOLDNORM_API Geometry merging(std::int64_t rows, std::int64_t partials);
 
 // Throws std::invalid_argument unless a kernel with these limits can run the geometry.
 void check(const Geometry& geometry, int max_block_threads, const Card& card);

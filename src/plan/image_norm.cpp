@@ -6,8 +6,9 @@ namespace foldnorm::plan {
 namespace {
 
 // Beyond this, a block's walk through single elements takes longer than a second launch.
-constexpr std::int64_t kSmallGroupElements = 2048;
-constexpr int kMaxSmallInstances = 1024;  // their table stays within the default shared memory
+constexpr std::int64_t kSmallGroupElements = 512;
+constexpr int kMaxSmallElements = 1 << 14;  // if forced
+constexpr int kMaxSmallInstances = 1024;    // their table stays within the default shared memory
 
 std::optional<SmallImage> small_image(const ImageNorm& problem, const Card& card,
                                       const Forced& forced) {
@@ -18,7 +19,7 @@ std::optional<SmallImage> small_image(const ImageNorm& problem, const Card& card
       elements * ceil_div(problem.groups, card.multiprocessors) <= kSmallGroupElements;
   if (!forced.small.value_or(pays && forced.count == (forced.hopper ? 1 : 0) ? 1 : 0))
     return std::nullopt;
-  if (instances > kMaxSmallInstances || elements > 64 * kSmallGroupElements) return std::nullopt;
+  if (instances > kMaxSmallInstances || elements > kMaxSmallElements) return std::nullopt;
   const int threads =
       static_cast<int>(std::min<std::int64_t>(round_up(elements, kWarp), kMaxImageThreads));
   return SmallImage{threads, Segments::of(instances, problem.positions, 1, threads),

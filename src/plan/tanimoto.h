@@ -44,4 +44,10 @@ TanimotoPlan make_plan(const TanimotoForward& args, const Card& card, const Forc
 TanimotoPlan make_plan(const TanimotoBackward& args, const Card& card, const Forced& forced);
 std::string describe(const TanimotoPlan& plan);
 
+// For a user's own similarity: checks the arguments, and plans if a CUDA device has work to do.
+FOLDNORM_API std::optional<TanimotoPlan> checked_plan(const TanimotoForward& args,
+                                                      const Context& context);
+FOLDNORM_API std::optional<TanimotoPlan> checked_plan(const TanimotoBackward& args,
+                                                      const Context& context);
+
 }  // namespace foldnorm::plan

@@ -1,3 +1,7 @@
+add_test(NAME InstalledPackage
+         COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp
+                 -P ${CMAKE_CURRENT_SOURCE_DIR}/installed.cmake)
+
 set(FOLDNORM_GTEST_REPOSITORY https://github.com/google/googletest.git CACHE STRING
     "Where to fetch GoogleTest if it is not installed")
 set(fetched ${CMAKE_BINARY_DIR}/googletest)
@@ -29,7 +33,7 @@ if(NOT GTest_FOUND)
 endif()
 
 add_executable(foldnorm_tests api_test.cpp image_api_test.cpp image_plan_test.cpp plan_test.cpp
-               statistics_test.cpp tanimoto_plan_test.cpp)
+               statistics_test.cpp tanimoto_plan_test.cpp fingerprint_test.cpp)
 target_link_libraries(foldnorm_tests PRIVATE foldnorm foldnorm_plan GTest::gtest_main)
 if(FOLDNORM_CUDA_VERSION)
   find_package(CUDAToolkit REQUIRED)

@@ -31,6 +31,11 @@ void for_each_image(Body body) {
 }
 
 void expect_valid(const ImagePlan& plan, const ImageNorm& problem, const Card& card) {
+  if (plan.small) {
+    const SmallImage& small = *plan.small;
+    EXPECT_EQ(small.by_instance.count * problem.groups, problem.samples * problem.channels);
+    EXPECT_EQ(plan.workspace_bytes(), 0);
+  }
   for (const auto& pass : {plan.first, plan.map}) {
     if (!pass) continue;
     const ImageTiling& tiling = pass->tiling;

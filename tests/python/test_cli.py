@@ -12,7 +12,7 @@ from foldnorm.cli import main
 EXAMPLES = [
     str(path)
     for path in sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
-    if "class ModelNew" in path.read_text()
+    if "class ModelNew" in path.read_text() and "load_inline" not in path.read_text()
 ]
 
 MODELS = """
@@ -123,6 +123,12 @@ def test_compare_patches_a_file_without_model_new(tmp_path, device, capsys):
     path.write_text(source.replace("torch.nn.LayerNorm", "torch.nn.BatchNorm1d"))
     assert main(["compare", "--device", device, str(path)]) == 2
     assert "no norm to patch" in capsys.readouterr().err
+
+
+def test_random_cases_are_repeatable_and_cover_every_operator():
+    cases = suites.random_sweep(200, 0)
+    assert cases == suites.random_sweep(200, 0) != suites.random_sweep(200, 1)
+    assert len({case.operator for case in cases}) == 12
 
 
 def test_info_names_the_paths(capsys):

@@ -36,7 +36,7 @@ def test_rounds(words, k):
     assert "samples=0" not in plans[0]
 
 
-@pytest.mark.parametrize("words", ["growth=3 rounds=100", "growth=200 crowded=1 rounds=300"])
+@pytest.mark.parametrize("words", ["growth=3 rounds=50", "growth=200 crowded=1 rounds=64"])
 def test_batches_leave_out_each_querys_own_row(words):
     with foldnorm.plans.watch(words) as plans:
         check_top_k(make_sets(1500, 0, 64, "cuda")[0], None, 3)

@@ -132,7 +132,7 @@ def test_channel_tiles(size, run, words, formula, dtype):
 @pytest.mark.parametrize("formula", ["gn gelu", "S0", "S2", "B0", "B1", "B2", "B0 eval"])
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(
-    "shape", [(2, 8, 4, 4), (1, 4, 1, 1), (37, 12, 3, 1), (3, 20, 19, 23), (100, 36, 1, 2)]
+    "shape", [(2, 8, 4, 4), (1, 4, 1, 9), (37, 12, 3, 1), (3, 20, 19, 23), (100, 36, 1, 2)]
 )
 def test_small_images_take_one_launch(shape, last, formula, dtype):
     with foldnorm.plans.watch("small=1", "small=1") as plans:

@@ -60,11 +60,12 @@ def test_columns(lanes, threads, pieces, run, dtype):
     "shape", [(9, 5), (3, 100), (20, 301), (3, 1001), (17, 8163), (1, 131_075)]
 )
 @pytest.mark.parametrize("packs", [1, 2, 4])
-def test_exact(shape, packs):
-    x, y = related_pair(shape, torch.float32, "cuda")
+def test_exact(shape, packs, dtype):
+    x, y = related_pair(shape, dtype, "cuda")
+    expected = eager_tanimoto(x.float(), y.float(), 1)
     with foldnorm.plans.watch(f"packs={packs} threads={64 * packs}") as plans:
         for first in (x, shifted(x)):
-            assert torch.equal(foldnorm.tanimoto(first, y, exact=True), eager_tanimoto(x, y, 1))
+            assert torch.equal(foldnorm.tanimoto(first, y, exact=True), expected)
     assert_followed(plans[0], "exact", f"packs={packs}")
 
 
@@ -75,6 +76,27 @@ def test_narrow_columns_take_rows_together(width, together, dtype):
             check_tanimoto(*related_pair((3, 260, width), dtype, "cuda"), 1)
         for plan in plans:
             assert_followed(plan, "columns", "run=4", f"together={together}")
+
+
+@pytest.mark.parametrize("words", ["pieces=1 threads=3", "pieces=1 threads=1", "pieces=5 lanes=8"])
+@pytest.mark.parametrize(("width", "run"), [(200, 4), (37, 1)])
+def test_a_querys_gradient_takes_one_pass(width, run, words, dtype):
+    x, y = related_pair((3, 41, width), dtype, "cuda")
+    with foldnorm.plans.watch(backward=words) as plans:
+        check_tanimoto(x[0, 0], y, -1)
+        check_tanimoto(y[0], x[0, :1], -1, frozen=["x"])
+        check_sums(y, x[0, 0], -1)
+    assert len(plans) == 6
+    for plan in plans[1::2]:
+        assert_followed(plan, "columns", f"run={run}", *words.split())
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("width", [36, 37])
+def test_short_columns(length, width, dtype):
+    x, y = related_pair((5, length, width), dtype, "cuda")
+    check_sums(x, y, 1)
+    check_tanimoto(x, y.roll(1, 0), 1)
 
 
 def test_pairwise():

@@ -64,16 +64,33 @@ def step(model, forward):
     return output.detach(), torch.cat([each.flatten() for each in gradients if each is not None])
 
 
+def step_and_exact_step(model, original, forward):
+    """The second is the original's in float64. Its ReLUs open where the first one's did, since one
+    input on the other side of zero would change the gradients more than all rounding does."""
+    exact = copy.deepcopy(original).double()
+    hooks = []
+    for own, twin in zip(model.modules(), exact.modules(), strict=True):
+        if isinstance(getattr(twin, "act", None), torch.nn.ReLU):
+            opened = []
+            twin.act.inplace = False
+            twin.act.register_forward_hook(lambda _, x, __, opened=opened: x[0] * opened.pop())
+            hooks.append(own.register_forward_hook(lambda _, __, y, to=opened: to.append(y > 0)))
+    found = step(model, forward)
+    for hook in hooks:
+        hook.remove()
+    return found, step(exact, forward)
+
+
 def assert_patched_model_matches(model, forward, norms):
     """The patched model may be as far from float64's results as the original is, with a margin."""
     ours = patched_twin(model)
     with foldnorm.plans.watch() as plans:
-        found = step(ours, forward)
+        found, exact = step_and_exact_step(ours, model, forward)
     assert len(plans) == 2 * norms
-    exact = step(copy.deepcopy(model).double(), forward)
-    for own, theirs, truth in zip(found, step(model, forward), exact, strict=True):
+    expected = zip(*step_and_exact_step(model, model, forward), strict=True)
+    for own, truth, (theirs, their_truth) in zip(found, exact, expected, strict=True):
         assert own.dtype == theirs.dtype
-        assert (own - truth).norm() <= 3 * (theirs - truth).norm() + 1e-5 * truth.norm()
+        assert (own - truth).norm() <= 3 * (theirs - their_truth).norm() + 1e-5 * truth.norm()
     assert torch.equal(step(pickle.loads(pickle.dumps(ours)), forward)[0], found[0])
 
 

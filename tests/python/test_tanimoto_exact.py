@@ -26,18 +26,19 @@ def served_by(x, y, dim, eps=1e-6):
     return plan
 
 
-def assert_fused(shape, dim=1, place=lambda tensor: tensor):
-    x, y = torch.randn(shape, device="cuda"), torch.randn(shape, device="cuda")
+def assert_fused(shape, dim=1, place=lambda tensor: tensor, dtype=torch.float32):
+    x, y = (torch.randn(shape, device="cuda", dtype=dtype) for _ in range(2))
     assert served_by(place(x), y, dim).startswith("exact ")
 
 
 @pytest.mark.cuda
-def test_random_shapes_are_fused():
+def test_random_shapes_are_fused(dtype):
     choose = random.Random(0)
     for _ in range(600):
         width = int(2 ** choose.uniform(0, 24))
         rows = int(2 ** choose.uniform(0, min(17, 27 - width.bit_length())))
-        assert_fused((rows, width), place=shifted if choose.random() < 0.2 else lambda x: x)
+        place = shifted if choose.random() < 0.2 else lambda x: x
+        assert_fused((rows, width), place=place, dtype=dtype)
 
 
 @pytest.mark.cuda

@@ -113,7 +113,8 @@ class Case:
     def output_gradients(self, device: torch.device | str) -> list[Tensor]:
         if self.operator == "tanimoto":
             kept = [size for dim, size in enumerate(self.shape) if dim not in self.dims]
-            return [torch.randn(kept, device=device)]
+            length = math.prod(self.shape[dim] for dim in self.dims)
+            return [torch.randn(kept, device=device) * length**0.5]  # so that none underflows
         if self.operator == "tanimoto_loss":  # large, so that the gradient does not underflow
             return [torch.tensor(float(math.prod(self.shape)), device=device)]
         dtypes = [self.dtype] + [self._dtype_of("residual")] * self.has_residual

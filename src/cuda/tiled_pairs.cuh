@@ -1,13 +1,12 @@
-// Tanimoto between rows that pass through shared memory: short ragged ones, or ones out of step.
-#include "cuda/tanimoto_tiled.h"
+// A similarity of rows that pass through shared memory: short ragged ones, or ones out of step.
+#pragma once
 
 #include "cuda/launch.cuh"
 #include "cuda/team_fold.cuh"
 #include "cuda/tile.cuh"
-#include "ops/tanimoto.h"
+#include "plan/tanimoto.h"
 
 namespace foldnorm::cuda {
-namespace {
 
 // A block's rows of x and y, one for each team.
 template <DType D>
@@ -72,24 +71,23 @@ struct TiledPair {
   }
 };
 
-template <DType D>
+template <class Op, DType D, class Results>
 __global__ void __launch_bounds__(plan::kMaxStreamedThreads)
     tiled_forward(const __grid_constant__ plan::RowTiles tiles, std::int64_t rows, int width,
-                  Tanimoto::Results results) {
+                  Results results) {
   const TiledPair<D> pair(tiles, blockIdx.x, rows);
-  Tanimoto::Statistic<> sums = {};
-  pair.for_each(width, [&](int /*i*/, float x, float y) { Tanimoto::add(sums, x, y); });
+  typename Op::template Statistic<> sums = {};
+  pair.for_each(width, [&](int /*i*/, float x, float y) { Op::add(sums, x, y); });
   sums = fold_to_first_thread(sums, shared_memory() + tiles.shared_bytes());
   if (threadIdx.x == 0 && pair.has_row()) results(pair.first_row + threadIdx.y, sums);
 }
 
-template <DType D>
+template <class Op, DType D>
 __global__ void __launch_bounds__(plan::kMaxStreamedThreads)
     tiled_backward(const __grid_constant__ plan::RowTiles tiles,
                    const __grid_constant__ TanimotoBackward args, bool reversed) {
   const TiledPair<D> pair(tiles, reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x, args.rows);
-  const Tanimoto::Slopes<> slopes =
-      Tanimoto::slopes(args, pair.first_row + (pair.has_row() ? threadIdx.y : 0));
+  const auto slopes = Op::slopes(args, pair.first_row + (pair.has_row() ? threadIdx.y : 0));
   const int room = tiles.x.shared_bytes + tiles.y.shared_bytes;
   const Tile grad_x = pair.tile(tiles.grad_x, room);
   const Tile grad_y = pair.tile(tiles.grad_y, room + tiles.grad_x.shared_bytes);
@@ -108,28 +106,28 @@ __global__ void __launch_bounds__(plan::kMaxStreamedThreads)
   if (for_y) grad_y.store(pair.rows);
 }
 
-Launch tiled_launch(const plan::TanimotoPlan& plan) {
+inline Launch tiled_launch(const plan::TanimotoPlan& plan) {
   const Geometry& geometry = plan.geometry;
   return {.grid = dim3(geometry.row_blocks),
           .block = dim3(geometry.threads, geometry.teams),
           .shared_bytes = plan.tiles->shared_bytes() + geometry.fold_bytes()};
 }
 
-}  // namespace
-
+template <class Op>
 void launch_tiled(const TanimotoForward& args, const plan::TanimotoPlan& plan,
                   const Context& context) {
   with_dtype(args.x.dtype, [&](auto tag) {
-    launch<tiled_forward<decltype(tag)::value>>(tiled_launch(plan), context, *plan.tiles, args.rows,
-                                                plan.piece_width, Tanimoto::results(args));
+    launch<tiled_forward<Op, decltype(tag)::value, decltype(Op::results(args))>>(
+        tiled_launch(plan), context, *plan.tiles, args.rows, plan.piece_width, Op::results(args));
   });
 }
 
+template <class Op>
 void launch_tiled(const TanimotoBackward& args, const plan::TanimotoPlan& plan,
                   const Context& context) {
   with_dtype(args.x.dtype, [&](auto tag) {
-    launch<tiled_backward<decltype(tag)::value>>(tiled_launch(plan), context, *plan.tiles, args,
-                                                 plan.reversed);
+    launch<tiled_backward<Op, decltype(tag)::value>>(tiled_launch(plan), context, *plan.tiles, args,
+                                                     plan.reversed);
   });
 }
 

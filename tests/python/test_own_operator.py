@@ -1,0 +1,65 @@
+"""examples/cosine.py: a user's operator, compiled from the installed headers."""
+
+import os
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from oracle import assert_accurate, related_pair, shifted
+from torch.nn import functional
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("own operator")]
+
+
+@pytest.fixture(scope="module")
+def cosine(tmp_path_factory):
+    from torch.utils.cpp_extension import CUDA_HOME
+
+    if CUDA_HOME is None or torch.version.cuda is None:
+        pytest.skip("needs nvcc, and a PyTorch with CUDA")
+    with pytest.MonkeyPatch.context() as patch:
+        if "TORCH_EXTENSIONS_DIR" not in os.environ:
+            patch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path_factory.mktemp("built")))
+        if not torch.cuda.is_available():
+            patch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+        return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "cosine.py"))["cosine"]
+
+
+# Streamed, tiled, in a cluster, and split.
+@pytest.mark.parametrize(
+    "shape", [(2, 50, 256), (300, 37), (3, 30_001), (2, 1_000_000), (5,), (0, 8)]
+)
+@pytest.mark.parametrize("offset", [0, 1])
+def test_values_and_gradients(cosine, shape, offset, dtype, device):
+    x, y = related_pair(shape, dtype, device)
+    leaves = [shifted(x, offset).requires_grad_(), y.requires_grad_()]
+    exact = [each.detach().double().requires_grad_() for each in leaves]
+    found, expected = cosine(*leaves), functional.cosine_similarity(*exact, -1)
+    assert_accurate(found, expected)
+    incoming = 1000 * torch.randn_like(found)
+    gradients = torch.autograd.grad(found, leaves, incoming)
+    for ours, theirs in zip(
+        gradients, torch.autograd.grad(expected, exact, incoming.double()), strict=True
+    ):
+        assert_accurate(ours, theirs)
+
+
+def test_it_compiles_into_one_graph(cosine, device):
+    x, y = related_pair((6, 40), torch.float32, device)
+    x.requires_grad_()
+    compiled = torch.compile(
+        lambda x, y: cosine(x.T, y.T).sum(), fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    results = [compiled(x, y), functional.cosine_similarity(x, y, 0).sum()]
+    torch.testing.assert_close(*([each, *torch.autograd.grad(each, x)] for each in results))
+
+
+def test_wrong_use_names_its_cause(cosine):
+    x = torch.randn(2, 8, requires_grad=True)
+    with pytest.raises(RuntimeError, match="must have one shape"):
+        cosine(x, x[0])
+    with pytest.raises(RuntimeError, match="both must be float32"):
+        cosine(x, x.half())
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(cosine(x, x).sum(), x, create_graph=True)
