@@ -54,7 +54,7 @@ def _searches(engine: Any, packed: torch.Tensor, threads: int) -> None:
     cases: list[tuple[str, Any, float, Callable[[Any], Any]]] = [
         ("top 10", fp.top_k, 10, lambda v: engine.top_k(v, 10, 0.0, n_workers=threads)),
         *(
-            (f"within {t}", fp.within, t, lambda v, t=t: engine.similarity(v, t, n_workers=threads))  # type: ignore[misc]
+            (f"within {t}", fp.within, t, lambda v, t=t: engine.similarity(v, t, n_workers=threads))
             for t in (0.4, 0.7, 0.9)
         ),
     ]

@@ -92,8 +92,8 @@ def main() -> None:
     variants = list(product(options.models, modes, (False, True)))
     context = get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(variants), context) as pool:
-        shared = (manager.Lock(), manager.Barrier(len(variants)))
-        futures = {each: pool.submit(_measure, *each, *shared) for each in variants}
+        turn, ready = manager.Lock(), manager.Barrier(len(variants))
+        futures = {each: pool.submit(_measure, *each, turn, ready) for each in variants}
         print("| model | mode | ms | patched | speed-up | peak GiB | patched | change |")
         print("|---|---|--:|--:|--:|--:|--:|--:|")
         for name, compiles in product(options.models, modes):

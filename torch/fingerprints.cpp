@@ -55,8 +55,10 @@ Tensor fingerprint_scores(const Tensor& queries, const Tensor& targets, double e
   return scores;
 }
 
-std::tuple<Tensor, Tensor> fingerprint_top_k(const Tensor& queries, const Tensor& targets,
-                                             c10::SymInt k, double empty, std::int64_t first_own) {
+std::tuple<Tensor, Tensor> fingerprint_top_k(
+    const Tensor& queries, const Tensor& targets,
+    c10::SymInt k,  // NOLINT(performance-unnecessary-value-param): the schema's
+    double empty, std::int64_t first_own) {
   check_packed(queries, targets);
   const Tensor scores = allocate({queries.sym_size(0), k}, queries, at::kFloat);
   const Tensor indices = allocate({queries.sym_size(0), k}, queries, at::kLong);

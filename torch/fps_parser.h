@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -90,8 +91,8 @@ class FpsParser {
   void declare_bits(std::string_view value) {
     constexpr std::int64_t kMost = 4 * kMaxLineBytes;
     std::int64_t bits = 0;
-    const char* end = value.data() + value.size();
-    const auto parsed = std::from_chars(value.data(), end, bits);
+    const char* end = std::to_address(value.end());
+    const auto parsed = std::from_chars(std::to_address(value.begin()), end, bits);
     if (parsed.ec != std::errc() || parsed.ptr != end || bits < 1 || bits > kMost)
       refuse("num_bits must be a whole number from 1 to " + std::to_string(kMost));
     if (bits_ != 0 && bits != bits_)

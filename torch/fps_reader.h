@@ -13,7 +13,8 @@ struct FpsTexts {
   pybind11::list headers;
 
   static pybind11::str decoded(std::string_view text, const char* what) {
-    PyObject* result = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), nullptr);
+    PyObject* result =
+        PyUnicode_DecodeUTF8(std::to_address(text.begin()), std::ssize(text), nullptr);
     if (result != nullptr) return pybind11::reinterpret_steal<pybind11::str>(result);
     if (PyErr_ExceptionMatches(PyExc_UnicodeError) == 0) throw pybind11::error_already_set();
     PyErr_Clear();

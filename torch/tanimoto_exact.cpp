@@ -31,7 +31,9 @@ bool order_matches_pytorch(const Tensor& beside) {
   constexpr std::int64_t kShift = 4;  // from x to y
   const auto [most_rows, most_width] = std::end(kShapes)[-1];
   const Tensor data =
-      at::arange(most_rows * most_width + kShift, beside.options()).square_().sin_();
+      at::arange(most_rows * most_width + kShift, beside.options().dtype(at::kFloat))
+          .square_()
+          .sin_();
   Tensors ours;
   Tensors theirs;
   for (const auto& [rows, width] : kShapes) {

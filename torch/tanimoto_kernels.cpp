@@ -173,6 +173,8 @@ void differentiate_pair(const Tensor& grad, const Arrangement& arranged, const M
             return run_beside(arranged.x, QueryTanimotoBackward{args, output_vector(grad_query)},
                               Direction::backward);
           }
+        } else {
+          args.sums_are_own = arranged.is_final();
         }
         run_beside(arranged.x, args, Direction::backward);
       });

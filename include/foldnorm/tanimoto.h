@@ -77,6 +77,7 @@ struct ColumnTanimotoBackward {
   Volume grad_y = {};
   std::int64_t sums_apart = 0;
   const float* grad_sums = nullptr;
+  bool sums_are_own = false;  // of these columns alone, so that short ones may be summed anew
 };
 
 // Turns the products of every x with every y into their similarities, in place. All is contiguous.

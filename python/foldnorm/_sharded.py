@@ -152,6 +152,11 @@ def _pair(x: Tensor, y: Tensor, dims: Sequence[int] | None, keepdim: bool) -> _L
     )
 
 
+def _similarity(x: Tensor, y: Tensor, dims: Sequence[int] | None, *rest: Any) -> _Layout:
+    _eps, keepdim, _exact = rest
+    return _pair(x, y, dims, keepdim)
+
+
 def _pairwise(x: Tensor, y: Tensor, _: float) -> _Layout:
     batch = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])  # type: ignore[no-untyped-call]
     rank = len(batch)
@@ -176,7 +181,7 @@ _LAYOUTS: dict[str, Callable[..., _Layout]] = {
     "group_norm": _samples,
     "evo_norm_s": _sample_evo_norm,
     "evo_norm_b": _batch_evo_norm,
-    "tanimoto": lambda x, y, dims, _eps, keepdim, _exact: _pair(x, y, dims, keepdim),
+    "tanimoto": _similarity,
     "tanimoto_sums": _pair,
     "pairwise_tanimoto": _pairwise,
     "overlap_loss": _loss,

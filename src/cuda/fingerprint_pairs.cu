@@ -17,14 +17,43 @@ struct StoreScores {
   }
 };
 
+// A warp writes `width` scores, of at most kWidth, each store within one cache line.
+template <int kWidth>
+__device__ __forceinline__ void write_row(float* to, const float* from, int width) {
+  constexpr int kInPack = plan::kPackBytes / sizeof(float);
+  const int lane = threadIdx.x % kWarp;
+  const int skipped =
+      static_cast<int>(reinterpret_cast<std::uintptr_t>(to) / sizeof(float) % kWarp);
+  if (kWidth >= kInPack * kWarp && width == kWidth && skipped % kInPack == 0) {
+    unrolled<kWidth / kInPack / kWarp>([&](int i) {
+      reinterpret_cast<float4*>(to)[i * kWarp + lane] =
+          reinterpret_cast<const float4*>(from)[i * kWarp + lane];
+    });
+    return;
+  }
+  const int own = lane - skipped;
+  to += own;
+  from += own;
+  if (width == kWidth) {
+    const int ends = own < 0 ? kWidth : 0;
+    to[ends] = from[ends];
+    unrolled<kWidth / kWarp - 1>([&](int i) { to[(i + 1) * kWarp] = from[(i + 1) * kWarp]; });
+  } else {
+    for (int i = own < 0 ? kWarp : 0; own + i < width; i += kWarp) to[i] = from[i];
+  }
+}
+
 // A block gathers a group's scores, and each warp writes a query's in whole cache lines. Warps that
-// write their own tiles take a third longer, and 2.5 times as long if rows are not aligned.
+// write their own tiles take twice as long if rows are not aligned.
 template <int kHeld>
 __global__ void __launch_bounds__(plan::scan_threads(kHeld), 1)
     store_scores(const __grid_constant__ FingerprintPairs pairs,
                  const __grid_constant__ plan::Scan scan,
                  const __grid_constant__ StoreScores sink) {
   using Tile = TargetTile<kHeld>;
+  // Counts are read as denormals and all scaled alike, since a conversion takes longer.
+  constexpr float kFromDenormal = 0x1p127F;
+  constexpr float kUnit = 0x1p-22F;
   constexpr unsigned kWarps = plan::scan_threads(kHeld) / kWarp;
   constexpr int kWidth = kWarps * Tile::kTargets;
   constexpr int kPitch = plan::score_pitch(kHeld);
@@ -38,40 +67,39 @@ __global__ void __launch_bounds__(plan::scan_threads(kHeld), 1)
   for (unsigned first = blockIdx.y * kWidth; first < sink.targets; first += gridDim.y * kWidth) {
     const Tile tile(pairs, scan, first + warp * Tile::kTargets);
     const int width = min(sink.targets - first, kWidth);
-    int of_targets[2 * Tile::kEights];
+    const bool has_empty = __any_sync(kWholeWarp, tile.bits == 0);
+    float of_targets[2 * Tile::kEights];
     unrolled<2 * Tile::kEights>([&](int i) {
-      of_targets[i] = __shfl_sync(kWholeWarp, tile.bits, i / 2 * 8 + lane % 4 * 2 + i % 2);
+      of_targets[i] = __shfl_sync(kWholeWarp, static_cast<float>(tile.bits) * kUnit,
+                                  i / 2 * 8 + lane % 4 * 2 + i % 2);
     });
 #pragma unroll 1
     for (int group = 0; group < queries.count; group += kGroupQueries, turn ^= 1) {
       float* table = reinterpret_cast<float*>(queries.end()) + turn * kGroupQueries * kPitch;
       int common[Tile::kEights][4] = {};
       tile.meet_group(queries.operands(group) + lane, common);
-      unrolled<2>([&](int half) {
-        const int of_query = queries.bits()[group + lane / 4 + 8 * half];
-        float* to = table + (lane / 4 + 8 * half) * kPitch + warp * Tile::kTargets + lane % 4 * 2;
-        unrolled<Tile::kEights>([&](int j) {
-          const auto score = [&](int i) {
-            return score_of(bit_counts(common[j][2 * half + i], of_query, of_targets[2 * j + i]),
-                            sink.empty);
-          };
-          *reinterpret_cast<float2*>(to + 8 * j) = {score(0), score(1)};
+      const auto score_all = [&](auto checks) {
+        unrolled<2>([&](int half) {
+          const auto of_query =
+              static_cast<float>(queries.bits()[group + lane / 4 + 8 * half]) * kUnit;
+          float* to = table + (lane / 4 + 8 * half) * kPitch + warp * Tile::kTargets + lane % 4 * 2;
+          unrolled<Tile::kEights>([&](int j) {
+            const auto score = [&](int i) {
+              const float both = __int_as_float(common[j][2 * half + i]) * kFromDenormal;
+              const float either = of_query + of_targets[2 * j + i] - both;
+              return checks && either == 0 ? sink.empty : quotient(both, either);
+            };
+            *reinterpret_cast<float2*>(to + 8 * j) = {score(0), score(1)};
+          });
         });
-      });
+      };
+      has_empty ? score_all(std::true_type{}) : score_all(std::false_type{});
       __syncthreads();
 #pragma unroll 1
       for (int query = warp; query < min(kGroupQueries, queries.count - group); query += kWarps) {
-        float* to =
-            sink.scores +
-            std::uint64_t{sink.targets} * static_cast<unsigned>(queries.first + group + query) +
-            first;
-        const int own =
-            lane - static_cast<int>(reinterpret_cast<std::uintptr_t>(to) / sizeof(float) % kWarp);
-        const float* from = table + query * kPitch + own;
-        to += own;
-        unrolled<kWidth / kWarp + 1>([&](int i) {
-          if ((i > 0 || own >= 0) && own < width - i * kWarp) to[i * kWarp] = from[i * kWarp];
-        });
+        const unsigned row = queries.first + group + query;
+        write_row<kWidth>(sink.scores + std::uint64_t{sink.targets} * row + first,
+                          table + query * kPitch, width);
       }
     }
   }

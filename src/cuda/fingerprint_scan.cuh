@@ -21,7 +21,7 @@ struct Pair {
 // Calls take(query, common bits with this lane's target) for the queries that may have a result.
 template <int kHeld, class Take>
 __device__ __forceinline__ void meet_by_mma(const TargetTile<kHeld>& tile,
-                                            const QueryBlock& queries, Take take) {
+                                            const QueryBlock& queries, [[maybe_unused]] Take take) {
   constexpr int kEights = TargetTile<kHeld>::kEights;
   constexpr int kPitch = plan::table_pitch(kHeld);
   const int lane = threadIdx.x % kWarp;

@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(plan::kMaxColumnThreads, 3)
       args.x, args.y,
       [&](const auto& xs, const auto& ys) {
         Tanimoto::Incoming incoming[N] = {};  // all loads first, since a division branches
-        if (walk.rows() == args.length && args.length <= kInFlight<D, N> &&
+        if (args.sums_are_own && walk.rows() == args.length && args.length <= kInFlight<D, N> &&
             args.grad_sums == nullptr) {
           // This thread has whole columns, whose sums take longer to read than to add again.
           unrolled<N>([&](int j) {

@@ -17,19 +17,21 @@ FOLDNORM_INLINE BitCounts bit_counts(int common, int of_query, int of_target) {
   return {common, of_query + of_target - common};
 }
 
-FOLDNORM_INLINE float score_of(BitCounts bits, float empty) {
+// Of two counts of bits, correctly rounded.
+FOLDNORM_INLINE float quotient(float common, float either) {
 #ifdef __CUDA_ARCH__
-  // One correction rounds correctly: a quotient of small integers is never close to a tie.
-  const auto as_float = [](int count) { return __int_as_float(0x4b000000 + count) - 0x1p23F; };
-  const float common = as_float(bits.common);
-  const float either = as_float(bits.either);
+  // One correction is enough: a quotient of small integers is never close to a tie.
   float inverse;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(either));
   const float guess = common * inverse;
-  const float score = multiply_add(multiply_add(-guess, either, common), inverse, guess);
+  return multiply_add(multiply_add(-guess, either, common), inverse, guess);
 #else
-  const float score = static_cast<float>(bits.common) / static_cast<float>(bits.either);
+  return common / either;
 #endif
+}
+
+FOLDNORM_INLINE float score_of(BitCounts bits, float empty) {
+  const float score = quotient(static_cast<float>(bits.common), static_cast<float>(bits.either));
   return bits.either == 0 ? empty : score;
 }
 

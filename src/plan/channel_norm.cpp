@@ -15,6 +15,8 @@ constexpr std::int64_t kTileBytes = 32 << 10;
 constexpr std::int64_t kLeastTileBytes = 8 << 10;
 // Of one channel in a tile. Shorter segments waste much of the sectors at their ends.
 constexpr int kSegmentBytes = 64;
+// With fewer elements, a thread's own setup is most of its work.
+constexpr std::int64_t kFewestForThread = 20;
 constexpr int kPairBytes = 2 * sizeof(float);
 // More additions to one float32 accumulator would cost accuracy.
 constexpr std::int64_t kMostTurns = 256;
@@ -71,21 +73,33 @@ ChannelPlan plan_tiles(const ChannelTraffic& traffic, const Card& card, const Fo
   const std::int64_t position_bytes =
       problem.channels * (size + (traffic.incoming.data ? size_of(traffic.incoming.dtype) : 0));
   // Small problems get small tiles, so that they reach every multiprocessor.
-  const std::int64_t tile_bytes =
-      forced.tile ? *forced.tile << 10
-                  : std::max(std::clamp(position_bytes * problem.positions * problem.samples /
-                                            (2 * card.multiprocessors),
-                                        kLeastTileBytes, kTileBytes),
-                             position_bytes * kSegmentBytes / size);
-  const int threads =
-      forced.threads.value_or(tile_bytes > 2 * kTileBytes ? 2 * kThreads : kThreads);
+  const std::int64_t sample_bytes = position_bytes * problem.positions;
+  std::int64_t tile_bytes =
+      std::max(std::clamp(sample_bytes * problem.samples / (2 * card.multiprocessors),
+                          kLeastTileBytes, kTileBytes),
+               position_bytes * kSegmentBytes / size);
+  // Short planes are one run of memory only if they are taken whole, which is a third quicker.
+  if (problem.positions * size <= 2 * kSegmentBytes && sample_bytes <= card.shared_bytes / 3 &&
+      problem.samples >= card.multiprocessors)
+    tile_bytes = std::max(tile_bytes, sample_bytes);
+  if (forced.tile) tile_bytes = *forced.tile << 10;
+  std::int64_t most_threads = tile_bytes > 2 * kTileBytes ? 2 * kThreads : kThreads;
+  if (problem.samples >= 4 * card.multiprocessors) {
+    most_threads =
+        std::min(most_threads,
+                 round_up(ceil_div(problem.channels * problem.positions, kFewestForThread), kWarp));
+  }
+  const int threads = forced.threads.value_or(static_cast<int>(most_threads));
   require(threads <= kMaxChannelThreads, "too many threads for this kernel");
 
   for (std::int64_t most =
            std::clamp<std::int64_t>(tile_bytes / position_bytes, plan.run, threads * plan.run);
        ; most /= 2) {
-    // Tiles start on sectors, if they are long enough.
-    const int multiple = most >= kSegmentBytes / size ? kSegmentBytes / 2 / size : plan.run;
+    // Tiles start on sectors, if they are long enough and the planes do.
+    const bool on_sectors =
+        problem.positions * size % (kSegmentBytes / 2) == 0 || problem.positions > 4 * most;
+    const int multiple =
+        on_sectors && most >= kSegmentBytes / size ? kSegmentBytes / 2 / size : plan.run;
     const std::int64_t tiles = ceil_div(problem.positions, most / multiple * multiple);
     lay_out(traffic,
             static_cast<int>(std::min(round_up(ceil_div(problem.positions, tiles), multiple),

@@ -93,7 +93,13 @@ ColumnPlan lay_out(const Args& given, int waves, const Card& card, const Forced&
 }  // namespace
 
 ColumnPlan make_plan(const QueryTanimotoBackward& args, const Card& card, const Forced& forced) {
-  ColumnPlan plan = lay_out(down_columns(args.problem), 2, card, forced);
+  ColumnTanimotoBackward columns = down_columns(args.problem);
+  Forced own = forced;
+  if (forced.general == 1 || !takes_runs(columns)) {  // each thread then takes four single columns
+    columns.width = ceil_div(columns.width, kColumnRun);
+    own.general = 1;
+  }
+  ColumnPlan plan = lay_out(columns, own.general == 1 ? 1 : 2, card, own);
   if (plan.grid.pieces > 1)
     plan.partials_bytes = args.problem.width * plan.grid.pieces * kStatisticBytes;
   return plan;

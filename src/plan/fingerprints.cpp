@@ -16,7 +16,8 @@ constexpr std::int64_t kMostWorkspaceBytes = 256 << 20;
 constexpr double kStartCycles = 3000;
 constexpr double kMmaCycles = 1.6;
 constexpr double kPopcountCycles = 2;
-constexpr double kGroupCycles = 15;  // beside the counting
+constexpr double kGroupCycles = 20;  // beside the counting
+constexpr double kTileCycles = 100;  // that the other warps do not hide
 constexpr double kBytesInCycle = 24;
 
 int table_bytes(int held, bool stores_all) {
@@ -30,8 +31,9 @@ double cycles_of(const Scan& scan, const Card& card) {
   const int warps = scan_threads(held) / kWarp;
   const double parts_of_tile = tile_targets(held) / 8.0 * scan.chunks;
   const double counting = scan.uses_mma ? 2 * kMmaCycles : 4 * kGroupQueries * kPopcountCycles;
-  const double for_tile = std::max(scan.groups * (parts_of_tile * counting + kGroupCycles),
-                                   parts_of_tile * 8 * kChunkBytes / kBytesInCycle);
+  const double for_tile =
+      std::max(kTileCycles + scan.groups * (parts_of_tile * counting + kGroupCycles),
+               parts_of_tile * 8 * kChunkBytes / kBytesInCycle);
   const int turns = ceil_div(ceil_div(scan.sample_size, tile_targets(held)), scan.pieces * warps);
   const auto waves = ceil_div(std::int64_t{scan.parts} * scan.pieces, card.multiprocessors);
   return static_cast<double>(waves) *

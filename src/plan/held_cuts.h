@@ -34,6 +34,7 @@ class HeldCuts : Layers {
 
   [[nodiscard]] std::optional<ImagePass> whole() const {
     if (!is_possible() || forced.held == 0) return std::nullopt;
+    if (has_many_short_planes() && forced.held != 1) return std::nullopt;
     const std::int64_t in_block =
         elements_of(traffic.is_planar() ? kHeldPlaneThreads : kHeldRowThreads);
     const int channels = whole_layer(in_block / problem.positions, kPackBytes);
@@ -65,8 +66,10 @@ class HeldCuts : Layers {
     const std::int64_t pieces = ceil_div(channels * problem.positions, in_block);
     const bool is_good = traffic.is_backward() || load_ <= kSmallLoad / 2;
     // A fold from memory is quicker in long pieces, which also leave fewer partial statistics.
-    const bool is_good_fold = (is_cached || (traffic.is_planar() && pieces <= kMostHeldPieces)) &&
-                              (is_good || problem.positions >= 4 * kHeldSplitThreads);
+    const bool is_good_fold =
+        (is_cached || (traffic.is_planar() && pieces <= kMostHeldPieces)) &&
+        (is_good || problem.positions >= 4 * kHeldSplitThreads) &&
+        (traffic.is_planar() || pieces == 1 || 30 * pieces <= problem.positions);
     if (step == Step::map ? !is_wanted(forced.held_map, is_good || pieces > 2)
                           : !is_wanted(forced.held, is_good_fold)) {
       return std::nullopt;

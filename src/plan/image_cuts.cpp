@@ -41,7 +41,11 @@ std::optional<ImagePass> whole_pass(const ImageTraffic& traffic, bool sums_param
   const auto tiled = TiledCuts(traffic, card, forced).whole(turns);
   const bool prefers_held = !tiled || (traffic.is_backward() && !traffic.is_planar() &&
                                        tiled->cluster > kPortableCluster);
-  return held && prefers_held ? held : tiled;
+  if (held && prefers_held) return held;
+  // For rows, they are up to 40% slower than a split even from memory.
+  const bool splits = tiled && tiled->cluster > kPortableCluster && !traffic.is_planar() &&
+                      turns == 1 && forced.split != 0;
+  return splits ? std::nullopt : tiled;
 }
 
 ImagePass split_pass(const ImageTraffic& traffic, Step step, const Card& card,

@@ -38,6 +38,12 @@ class Layers {
     return forced.general == 1 ? 0 : traffic.grain(channels);
   }
 
+  // A thread would hold too few elements to pay for its terms, which takes up to twice as long.
+  [[nodiscard]] bool has_many_short_planes() const {
+    return traffic.is_planar() && problem.positions < 64 &&
+           traffic.elements() > std::int64_t{8192} * card.multiprocessors;
+  }
+
   [[nodiscard]] int most_channels(int channels) const {
     return kMaxImageThreads * kGrains[grain_of(channels)].channels;
   }

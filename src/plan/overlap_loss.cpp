@@ -13,6 +13,7 @@ constexpr int kResidentThreads = 65536 / kLossRegisters;
 constexpr int kThreads = 128;
 // More additions to one float32 accumulator would cost accuracy.
 constexpr int kMostAdditions = 256;
+constexpr int kMostTilePositions = 4096;    // with one class, larger tiles are a tenth slower
 constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
 
 struct Choice {
@@ -68,15 +69,19 @@ Choice first_choice(const OverlapLoss& problem, const Volume* gradient, const Lo
                              2 * (target.is_labels ? 1 : problem.classes) * size_of(target.type) +
                              (gradient != nullptr ? problem.classes * size_of(gradient->dtype) : 0);
   // Small problems get small tiles, so that they reach every multiprocessor.
-  const std::int64_t useful = std::min(
-      problem.positions, ceil_div(problem.samples * problem.positions, 4 * card.multiprocessors));
+  const std::int64_t for_block =
+      ceil_div(problem.samples * problem.positions, 4 * card.multiprocessors);
+  const std::int64_t useful = std::min(problem.positions, for_block);
   // With many lanes to a position, only a larger block has tiles whose segments fill cache lines.
   const int threads = static_cast<int>(
       std::clamp<std::int64_t>(round_up(ceil_div(useful, plan.held.positions) * lanes, kWarp),
                                kWarp, lanes >= 16 ? kMaxLossThreads : kThreads));
   const int in_round = plan.held.positions * threads / lanes;
   const int room = card.shared_bytes / (kResidentThreads / threads);
-  const std::int64_t rounds = std::min<std::int64_t>(useful, room / position_bytes) / in_round;
+  // A block needs several tiles, or it never computes while it loads.
+  const std::int64_t rounds = std::min<std::int64_t>({useful, 2 * for_block / 5,
+                                                      room / position_bytes, kMostTilePositions}) /
+                              in_round;
   return {threads, static_cast<int>(std::max<std::int64_t>(rounds, 1)), 2};
 }
 

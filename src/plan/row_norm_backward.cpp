@@ -11,7 +11,7 @@ namespace {
 // quicker than partial sums and a second kernel, which cost about 4 µs.
 constexpr std::int64_t kMostBytesByColumns = 8 << 20;
 // And up to this many rows for each thread that sums a column.
-constexpr std::int64_t kMostRowsInThread = 16;
+constexpr std::int64_t kMostRowsInThread = 24;
 
 std::span<const Variant> staged_variants(const RowTraffic& traffic) {
   return traffic.ragged() ? std::span<const Variant>(kRaggedBackward) : kStagedBackward;
@@ -82,7 +82,10 @@ std::optional<RowNormPlan> plan_direct(const RowNormBackward& args, const RowTra
 
 RowPass plan_staged(const RowTraffic& traffic, const Card& card, const Forced& forced) {
   const auto variants = staged_variants(traffic);
-  const int least_pieces = spreading_pieces(traffic.rows, traffic.width / 8, card);
+  // The room for partial gradients may allow fewer blocks along the rows than there are rows.
+  const std::int64_t row_blocks = std::min(traffic.rows, most_row_blocks(traffic));
+  const int least_pieces =
+      spreading_pieces(row_blocks, traffic.width / (row_blocks < traffic.rows ? 4 : 8), card);
   Cut cut = staged_cut(traffic, variants, least_pieces, card);
   if (cut.join == Join::split) cut = relay_cut(traffic, variants, card).value_or(cut);
   cut = with_forced(cut, traffic.row_packs(), forced);

@@ -42,7 +42,8 @@ class TiledCuts : Layers {
     std::int64_t pieces = std::min<std::int64_t>(
         std::bit_ceil<std::uint64_t>(ceil_div(2 * layer_bytes, 3 * block_bytes_)),
         kPortableCluster);
-    while (layer_bytes > pieces * on_chip && pieces < kMaxCluster) pieces *= 2;
+    const std::int64_t in_piece = traffic.is_planar() ? on_chip : 3 * on_chip / 2;
+    while (layer_bytes > pieces * in_piece && pieces < kMaxCluster) pieces *= 2;
     pieces = std::min<std::int64_t>(pieces, card.max_cluster);
     // A piece's part of a plane should fill cache lines.
     if (traffic.is_planar() && layer_bytes <= on_chip)
@@ -109,7 +110,7 @@ class TiledCuts : Layers {
         is_long_fold ? kTiledThreads
                      : static_cast<int>(std::clamp<std::int64_t>(
                            channels * positions * traffic.loaded_bytes() / kBytesForThread,
-                           kTiledThreads / 2,
+                           kTiledThreads / (has_many_short_planes() ? 4 : 2),
                            traffic.is_planar() ? kTiledThreads : kTiledThreads / operands_)));
     const std::int64_t grains = ceil_div(positions, kGrains[grain].positions);
     int walkers =

@@ -52,7 +52,7 @@ def test_columns(lanes, threads, pieces, run, dtype):
     for plan in plans:
         assert_followed(plan, "columns", f"run={run}", *words.split())
     with foldnorm.plans.watch(f"general={int(run == 1)}") as plans:
-        check_sums(x[0, :1], y[0], frozen=["y"])  # a float32 slope beside each row
+        check_sums(x[:, :1], y, -1, frozen=["y"])  # a float32 slope beside each row
     assert_followed(plans[-1], "columns", f"run={run}")
 
 
@@ -78,7 +78,7 @@ def test_narrow_columns_take_rows_together(width, together, dtype):
             assert_followed(plan, "columns", "run=4", f"together={together}")
 
 
-@pytest.mark.parametrize("words", ["pieces=1 threads=3", "pieces=1 threads=1", "pieces=5 lanes=8"])
+@pytest.mark.parametrize("words", ["pieces=1 threads=3", "pieces=1 threads=1", "pieces=2 lanes=8"])
 @pytest.mark.parametrize(("width", "run"), [(200, 4), (37, 1)])
 def test_a_querys_gradient_takes_one_pass(width, run, words, dtype):
     x, y = related_pair((3, 41, width), dtype, "cuda")

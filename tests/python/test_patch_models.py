@@ -70,7 +70,7 @@ def step_and_exact_step(model, original, forward):
     exact = copy.deepcopy(original).double()
     hooks = []
     for own, twin in zip(model.modules(), exact.modules(), strict=True):
-        if isinstance(getattr(twin, "act", None), torch.nn.ReLU):
+        if isinstance(twin, torch.nn.GroupNorm) and isinstance(twin.act, torch.nn.ReLU):
             opened = []
             twin.act.inplace = False
             twin.act.register_forward_hook(lambda _, x, __, opened=opened: x[0] * opened.pop())
@@ -167,7 +167,10 @@ def test_pretrained_weights(device):
         *("LayerNorm", "LayerNormFp32", "LayerNormAct", "LayerNormActFp32"),
         *("LayerNorm2d", "LayerNorm2dFp32", "LayerNormAct2d", "LayerNormAct2dFp32"),
         *("RmsNorm", "RmsNormFp32", "RmsNormAct", "RmsNorm2d", "RmsNorm2dFp32", "RmsNormAct2d"),
-        *(f"EvoNorm2d{variant}" for variant in "B0 B1 B2 S0 S0a S1 S1a S2 S2a".split()),
+        *(
+            f"EvoNorm2d{variant}"
+            for variant in ["B0", "B1", "B2", "S0", "S0a", "S1", "S1a", "S2", "S2a"]
+        ),
     ],
 )
 @pytest.mark.parametrize(

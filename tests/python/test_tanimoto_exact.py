@@ -140,3 +140,14 @@ def test_the_order_is_checked_only_outside_graph_capture():
         command, cwd=Path(__file__).parent, capture_output=True, text=True, check=False
     )
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+def test_a_process_may_start_with_16_bits():
+    script = (
+        "import torch, foldnorm; x = torch.ones(2, 9, device='cuda').bfloat16()\n"
+        "with foldnorm.plans.watch() as plans: foldnorm.tanimoto(x, x, exact=True)\n"
+        "assert plans[0].startswith('exact '), plans"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

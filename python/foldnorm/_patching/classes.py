@@ -68,7 +68,7 @@ def _patched_class(module: Module, match: Match) -> type[Module]:
         return ", ".join(filter(None, [original.extra_repr(self), "patched by foldnorm"]))
 
     def reduce(self: Module, _protocol: int) -> tuple[Any, ...]:
-        return awaiting_state, (original,), self.__getstate__()
+        return awaiting_state, (original,), self.__getstate__()  # type: ignore[no-untyped-call]
 
     members = {
         _ORIGINAL: original,

@@ -49,7 +49,7 @@ def kind_of(module: Module) -> Hashable | None:
         return None
 
 
-def _kind(value: Any) -> Hashable:
+def _kind(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Module):
         tables = (own_attributes(value), value._parameters, value._buffers, value._modules)
         return type(value), type(value).forward, _kind(tables)
@@ -68,7 +68,7 @@ def _kind(value: Any) -> Hashable:
 def unobserved() -> Iterator[None]:
     """Hides what runs from tracers, modes and transforms, and restores the random state."""
     with (
-        _disable_current_modes(),  # type: ignore[no-untyped-call]
+        _disable_current_modes(),
         torch._C.DisableTorchFunction(),
         torch._C._DisableFuncTorch(),
         torch.inference_mode(False),

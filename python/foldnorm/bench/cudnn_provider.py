@@ -11,7 +11,7 @@ from foldnorm.bench.cases import Case, Provider
 
 
 class _Graph:
-    """`describe(graph, *operands)` gives the results, which are to be like the tensors `results`."""
+    """`describe(graph, *operands)` gives the results, in the forms of `results`."""
 
     def __init__(
         self, describe: Callable[..., Any], operands: Sequence[Tensor], results: Sequence[Tensor]

@@ -86,9 +86,9 @@ def pairwise(a: Any, b: Any = None, *, empty: float = 0.0) -> Tensor:
     advice = "Use top_k, or within and a threshold, which store only what they find."
     with room_for(f"{len(a):,} x {len(b):,} scores", 4 * len(a) * len(b), a.device, advice):
         if a.device == b.device:
-            scores: Tensor = call_operator("fingerprint_scores", a, b, empty)
-            return scores
-        scores = a.new_empty((len(a), len(b)), dtype=torch.float32)
+            whole: Tensor = call_operator("fingerprint_scores", a, b, empty)
+            return whole
+        scores: Tensor = a.new_empty((len(a), len(b)), dtype=torch.float32)
         for first, piece in pieces_on(a.device, b):
             for rows in _slices(len(a), (1 << 28) // max(len(piece), 1)):
                 found = call_operator("fingerprint_scores", a[rows], piece, empty)

@@ -10,7 +10,7 @@ PIECE_BYTES = 64 << 20
 
 
 def pieces_on(device: torch.device, targets: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Yields (first row, rows on the device). A piece is copied while the one before is searched."""
+    """Yields (first row, rows on the device). Each is copied while the last is searched."""
     if targets.device == device or len(targets) == 0:
         yield 0, targets.to(device)
         return
