@@ -93,7 +93,7 @@ def main() -> None:
     context = get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(variants), context) as pool:
         turn, ready = manager.Lock(), manager.Barrier(len(variants))
-        futures = {each: pool.submit(_measure, *each, turn, ready) for each in variants}
+        futures = {(n, c, p): pool.submit(_measure, n, c, p, turn, ready) for n, c, p in variants}
         print("| model | mode | ms | patched | speed-up | peak GiB | patched | change |")
         print("|---|---|--:|--:|--:|--:|--:|--:|")
         for name, compiles in product(options.models, modes):

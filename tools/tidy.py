@@ -35,6 +35,7 @@ def core_jobs(build: Path) -> list[Job]:
     jobs.setdefault(
         ROOT / "src/cuda/absent.cpp", ["-std=c++20", f"-I{ROOT}/include", f"-I{ROOT}/src"]
     )
+    jobs[ROOT / "examples/cpp/main.cpp"] = ["-std=c++20", f"-I{ROOT}/include"]
     return list(jobs.items())
 
 
@@ -55,14 +56,14 @@ def cuda_jobs() -> list[Job]:
         f"-I{ROOT}/include",
         f"-I{ROOT}/src",
     ]
-    return [(source, flags) for source in sorted(ROOT.glob("src/cuda/*.cu"))]
+    sources = [*sorted(ROOT.glob("src/cuda/*.cu")), ROOT / "include/foldnorm/similarity.cuh"]
+    return [(source, [*flags, "-Wno-pragma-once-outside-header"]) for source in sources]
 
 
 def binding_job(scratch: Path) -> Job:
     whole = scratch / "binding.cpp"
-    whole.write_text(
-        "".join(f'#include "{source}"  // NOLINT\n' for source in sorted(ROOT.glob("torch/*.cpp")))
-    )
+    sources = [*sorted(ROOT.glob("torch/*.cpp")), *ROOT.glob("torch/include/foldnorm/*.h")]
+    whole.write_text("".join(f'#include "{source}"  // NOLINT\n' for source in sources))
     flags = [flag for flag in _build.compiler_flags() if flag != "-fopenmp"]
     return whole, [*flags, f"-I{ROOT}/include", *_build.include_flags()]
 

@@ -29,9 +29,32 @@ TargetType target_type_of(const Tensor& target) {
   }
 }
 
-Strides strides_of(const Tensor& volume) {
-  return {volume.stride(0), volume.stride(1), volume.stride(2)};
-}
+// A tensor by sample, class and position: itself in either dense layout, and else perhaps a copy.
+// It makes no view, which would take a tenth of a small call's time.
+struct LossVolume {
+  Tensor tensor;
+  Strides strides = {};
+
+  LossVolume(const Tensor& given, bool is_labels, bool samples_are_positions) : tensor(given) {
+    if (find_strides(is_labels, samples_are_positions)) return;
+    tensor = given.contiguous();
+    find_strides(is_labels, samples_are_positions);
+  }
+
+ private:
+  bool find_strides(bool is_labels, bool samples_are_positions) {
+    std::array<Level, 1> merged;
+    if (!merge_dimensions(tensor, is_labels ? 1 : 2, tensor.dim(), merged)) return false;
+    Level samples = {tensor.size(0), tensor.stride(0)};
+    Level positions = merged[0].size > 1 ? merged[0] : Level{1, 1};
+    if (samples_are_positions) std::swap(samples, positions);
+    const Level classes =
+        is_labels ? Level{1, positions.size} : Level{tensor.size(1), tensor.stride(1)};
+    strides = {samples.stride, classes.stride, positions.stride};
+    return positions.size == 1 || positions.stride == 1 ||
+           (classes.size > 1 && classes.stride == 1);
+  }
+};
 
 // The problem, and the tensors that it points into.
 class LossOperands {
@@ -41,18 +64,17 @@ class LossOperands {
       : positions_(Matrix(input, input.dim() - 2).width),
         samples_are_positions_(options.batch && positions_ == 1),
         input_(as_volume(input)),
+        target_(target, target.dim() < input.dim(), samples_are_positions_),
         weight_(present(weight) ? weight->contiguous() : Tensor()) {
-    const bool is_labels = target.dim() < input.dim();
-    target_ = as_volume(is_labels ? target.unsqueeze(1) : target);
     const bool never_ignored = target.scalar_type() == at::kUInt64 && options.ignore_index < 0;
-    problem = {.samples = input_.size(0),
-               .classes = static_cast<int>(input_.size(1)),
-               .positions = input_.size(2),
-               .input = {input_.const_data_ptr(), dtype_of(input_), strides_of(input_)},
-               .target = {.data = target_.const_data_ptr(),
-                          .type = target_type_of(target_),
-                          .strides = strides_of(target_),
-                          .is_labels = is_labels,
+    problem = {.samples = samples_are_positions_ ? 1 : input.size(0),
+               .classes = static_cast<int>(input.size(1)),
+               .positions = samples_are_positions_ ? input.size(0) : positions_,
+               .input = {input_.tensor.const_data_ptr(), dtype_of(input), input_.strides},
+               .target = {.data = target_.tensor.const_data_ptr(),
+                          .type = target_type_of(target),
+                          .strides = target_.strides,
+                          .is_labels = target.dim() < input.dim(),
                           .ignores = options.ignore_index && !never_ignored,
                           .ignored = options.ignore_index.value_or(0)},
                .activation = options.activation,
@@ -64,13 +86,8 @@ class LossOperands {
                .reduction = options.reduction};
   }
 
-  // By sample, class and position: a view of either dense layout, and else perhaps a copy.
-  [[nodiscard]] Tensor as_volume(const Tensor& tensor) const {
-    Tensor volume = tensor.reshape({tensor.size(0), tensor.size(1), positions_});
-    if (samples_are_positions_) volume = volume.transpose(0, 2);
-    const bool is_adjacent = volume.size(2) == 1 || volume.stride(2) == 1 ||
-                             (volume.size(1) > 1 && volume.stride(1) == 1);
-    return is_adjacent ? volume : volume.contiguous();
+  [[nodiscard]] LossVolume as_volume(const Tensor& tensor) const {
+    return {tensor, false, samples_are_positions_};
   }
 
   OverlapLoss problem;
@@ -78,8 +95,8 @@ class LossOperands {
  private:
   std::int64_t positions_;
   bool samples_are_positions_;  // so that a batch of single positions is not a block for each
-  Tensor input_;
-  Tensor target_;
+  LossVolume input_;
+  LossVolume target_;
   Tensor weight_;
 };
 
@@ -117,8 +134,8 @@ Tensor loss_backward(const Tensor& grad, const Tensor& input, const Tensor& targ
   Tensor gradient = gradient_for(by_target ? target : input);
   if (input.is_meta()) return gradient;
   const LossOperands operands(input, target, weight, LossOptions::from_list(list), eps);
-  const Tensor volume = operands.as_volume(gradient);
-  TORCH_INTERNAL_ASSERT(volume.is_alias_of(gradient));
+  const LossVolume volume = operands.as_volume(gradient);
+  TORCH_INTERNAL_ASSERT(volume.tensor.is_same(gradient));
   const Tensor saved = sums.contiguous();
   const Tensor incoming = grad.contiguous();
   run_beside(input,
@@ -126,7 +143,7 @@ Tensor loss_backward(const Tensor& grad, const Tensor& input, const Tensor& targ
                  .problem = operands.problem,
                  .sums = saved.const_data_ptr<float>(),
                  .grad_loss = incoming.const_data_ptr<float>(),
-                 .gradient = {volume.mutable_data_ptr(), dtype_of(volume), strides_of(volume)},
+                 .gradient = {gradient.mutable_data_ptr(), dtype_of(gradient), volume.strides},
                  .by_target = by_target},
              Direction::backward);
   return gradient;

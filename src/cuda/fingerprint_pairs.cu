@@ -4,46 +4,57 @@
 namespace foldnorm::cuda {
 namespace {
 
+constexpr int kInPack = plan::kPackBytes / sizeof(float);
+
+__device__ __forceinline__ int floats_into_pack(const float* at) {
+  return static_cast<int>(reinterpret_cast<std::uintptr_t>(at) / sizeof(float) % kInPack);
+}
+
 struct StoreScores {
   static constexpr bool kFilters = false;
   float* scores;
   unsigned targets;
   float empty;
 
+  [[nodiscard]] __device__ __forceinline__ float* row(unsigned query) const {
+    return scores + std::uint64_t{targets} * query;
+  }
+
   __device__ __forceinline__ void take(const Pair& pair) const {
     const float score = score_of(pair.bits, empty);
-    if (pair.exists)
-      scores[std::uint64_t{targets} * static_cast<unsigned>(pair.query) + pair.target] = score;
+    if (pair.exists) row(pair.query)[pair.target] = score;
   }
 };
 
-// A warp writes `width` scores, of at most kWidth, each store within one cache line.
-template <int kWidth>
-__device__ __forceinline__ void write_row(float* to, const float* from, int width) {
-  constexpr int kInPack = plan::kPackBytes / sizeof(float);
+// A warp writes a row of scores, which lies as far into a pack in shared memory as it will at `to`.
+// The copy engine does it while the warp goes on. Ordinary stores would hold up the next MMA's
+// loads.
+__device__ __forceinline__ void write_row(float* to, const float* from, int width, bool by_engine) {
   const int lane = threadIdx.x % kWarp;
-  const int skipped =
-      static_cast<int>(reinterpret_cast<std::uintptr_t>(to) / sizeof(float) % kWarp);
-  if (kWidth >= kInPack * kWarp && width == kWidth && skipped % kInPack == 0) {
-    unrolled<kWidth / kInPack / kWarp>([&](int i) {
-      reinterpret_cast<float4*>(to)[i * kWarp + lane] =
-          reinterpret_cast<const float4*>(from)[i * kWarp + lane];
-    });
-    return;
+  const int head = min(-floats_into_pack(to) & (kInPack - 1), width);
+  const int body = (width - head) & -kInPack;
+  if (lane < width - body) {
+    const int edge = lane < head ? lane : lane + body;
+    to[edge] = from[edge];
   }
-  const int own = lane - skipped;
-  to += own;
-  from += own;
-  if (width == kWidth) {
-    const int ends = own < 0 ? kWidth : 0;
-    to[ends] = from[ends];
-    unrolled<kWidth / kWarp - 1>([&](int i) { to[(i + 1) * kWarp] = from[(i + 1) * kWarp]; });
-  } else {
-    for (int i = own < 0 ? kWarp : 0; own + i < width; i += kWarp) to[i] = from[i];
+  if (!by_engine) {
+    for (int i = head + lane * kInPack; i < head + body; i += kWarp * kInPack)
+      *reinterpret_cast<float4*>(to + i) = *reinterpret_cast<const float4*>(from + i);
+  } else if (lane == 0 && body > 0) {
+    FOLDNORM_SM90_ASM(
+        "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::
+            "l"(to + head),
+        "r"(shared_address(from + head)), "r"(body * 4) : "memory");
   }
 }
 
-// A block gathers a group's scores, and each warp writes a query's in whole cache lines. Warps that
+// Before a barrier: the engine has read the rows that it was given, and will see what was stored.
+__device__ __forceinline__ void settle_with_engine() {
+  FOLDNORM_SM90_ASM(
+      "fence.proxy.async.shared::cta; cp.async.bulk.wait_group.read 0;" :: : "memory");
+}
+
+// A block gathers a group's scores, and each warp writes a query's in one piece. Warps that
 // write their own tiles take twice as long if rows are not aligned.
 template <int kHeld>
 __global__ void __launch_bounds__(plan::scan_threads(kHeld), 1)
@@ -61,6 +72,9 @@ __global__ void __launch_bounds__(plan::scan_threads(kHeld), 1)
   queries.load(pairs, sink);
   const int lane = threadIdx.x % kWarp;
   const int warp = threadIdx.x / kWarp;
+  // Rows four apart start equally far into a pack, and so do a row's pieces.
+  const int shift = floats_into_pack(sink.row(lane / 4));
+  const bool is_shifted = floats_into_pack(sink.scores) != 0 || sink.targets % kInPack != 0;
   int turn = 0;  // two tables take turns, so that one barrier is enough
 
 #pragma unroll 1
@@ -78,31 +92,43 @@ __global__ void __launch_bounds__(plan::scan_threads(kHeld), 1)
       float* table = reinterpret_cast<float*>(queries.end()) + turn * kGroupQueries * kPitch;
       int common[Tile::kEights][4] = {};
       tile.meet_group(queries.operands(group) + lane, common);
-      const auto score_all = [&](auto checks) {
-        unrolled<2>([&](int half) {
-          const auto of_query =
-              static_cast<float>(queries.bits()[group + lane / 4 + 8 * half]) * kUnit;
-          float* to = table + (lane / 4 + 8 * half) * kPitch + warp * Tile::kTargets + lane % 4 * 2;
-          unrolled<Tile::kEights>([&](int j) {
-            const auto score = [&](int i) {
-              const float both = __int_as_float(common[j][2 * half + i]) * kFromDenormal;
-              const float either = of_query + of_targets[2 * j + i] - both;
-              return checks && either == 0 ? sink.empty : quotient(both, either);
-            };
-            *reinterpret_cast<float2*>(to + 8 * j) = {score(0), score(1)};
-          });
-        });
+      float scores[2][Tile::kEights][2];
+      const auto for_each_score = [&](auto body) {
+        unrolled<4 * Tile::kEights>([&](int i) { body(i % 2, i / 4, i / 2 % 2); });
       };
-      has_empty ? score_all(std::true_type{}) : score_all(std::false_type{});
+      const int* of_queries = queries.bits() + group + lane / 4;
+      const float of_query[] = {static_cast<float>(of_queries[0]) * kUnit,
+                                static_cast<float>(of_queries[8]) * kUnit};
+      for_each_score([&](int half, int j, int i) {
+        const float both = __int_as_float(common[j][2 * half + i]) * kFromDenormal;
+        scores[half][j][i] = quotient(both, of_query[half] + of_targets[2 * j + i] - both);
+      });
+      if (has_empty) {
+        for_each_score([&](int half, int j, int i) {
+          if (of_query[half] + of_targets[2 * j + i] == 0) scores[half][j][i] = sink.empty;
+        });
+      }
+      float* own = table + lane / 4 * kPitch + shift + warp * Tile::kTargets + lane % 4 * 2;
+      if (is_shifted) {
+        for_each_score(
+            [&](int half, int j, int i) { own[8 * (half * kPitch + j) + i] = scores[half][j][i]; });
+      } else {
+        for_each_score([&](int half, int j, int i) {
+          if (i == 0)
+            *reinterpret_cast<float2*>(own + 8 * (half * kPitch + j)) = {scores[half][j][0],
+                                                                         scores[half][j][1]};
+        });
+      }
+      settle_with_engine();
       __syncthreads();
 #pragma unroll 1
       for (int query = warp; query < min(kGroupQueries, queries.count - group); query += kWarps) {
-        const unsigned row = queries.first + group + query;
-        write_row<kWidth>(sink.scores + std::uint64_t{sink.targets} * row + first,
-                          table + query * kPitch, width);
+        float* to = sink.row(queries.first + group + query) + first;
+        write_row(to, table + query * kPitch + floats_into_pack(to), width, scan.has_copy_engine);
       }
     }
   }
+  FOLDNORM_SM90_ASM("cp.async.bulk.wait_group 0;" :: : "memory");
 }
 
 struct ListMatches {

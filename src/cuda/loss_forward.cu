@@ -1,5 +1,6 @@
 #include "cuda/loss_tiles.cuh"
 #include "cuda/merge_rows.cuh"
+#include "cuda/segments.cuh"
 
 namespace foldnorm::cuda {
 namespace {
@@ -125,6 +126,21 @@ struct Reduce {
   }
 };
 
+// Both merges in one block, which saves a small problem a launch.
+__global__ void __launch_bounds__(plan::kMaxLossThreads)
+    score_and_reduce(const float4* partials, const __grid_constant__ Segments by_row,
+                     const __grid_constant__ Segments all_rows, Score score, Reduce reduce) {
+  score.to_reduce = slots_at(0);
+  await_previous_kernel();
+  fold_segments<Statistic>(partials, by_row, [&](int row, int lane, const Statistic& total) {
+    if (lane == 0) score(row, total);
+  });
+  __syncthreads();
+  fold_segments<Sums<1>>(slots_at(0), all_rows, [&](int row, int lane, const Sums<1>& total) {
+    if (lane == 0) reduce(row, total);
+  });
+}
+
 }  // namespace
 
 void run(const OverlapLossForward& args, const plan::LossPlan& plan, const Context& context,
@@ -139,15 +155,25 @@ void run(const OverlapLossForward& args, const plan::LossPlan& plan, const Conte
   const std::int64_t groups = OverlapMath::groups(problem);
   const bool reduces = problem.reduction != Reduction::none;
   auto* losses = reduces ? reinterpret_cast<float4*>(workspace + plan.partials_bytes) : nullptr;
-  launch_merge_rows<Statistic>(partials, groups * problem.classes,
-                               static_cast<int>(problem.samples / groups * plan.tiling.pieces),
-                               Score{OverlapMath::Scoring(problem), args.sums, args.loss, losses},
-                               plan.overlaps_launches, context);
-  if (reduces) {
-    launch_merge_rows<Sums<1>>(losses, 1, static_cast<int>(groups * problem.classes),
-                               Reduce{args.loss, OverlapMath::divisor(problem)},
-                               plan.overlaps_launches, context);
+  const Score score = {OverlapMath::Scoring(problem), args.sums, args.loss, losses};
+  const Reduce reduce = {args.loss, OverlapMath::divisor(problem)};
+  const std::int64_t rows = groups * problem.classes;
+  const auto count = static_cast<int>(problem.samples / groups * plan.tiling.pieces);
+  if (plan.merges_once) {
+    constexpr int kThreads = plan::kMaxLossThreads;
+    const auto few = static_cast<int>(rows);
+    return launch<score_and_reduce>({.grid = dim3(1),
+                                     .block = dim3(kThreads),
+                                     .shared_bytes = few * plan::kStatisticBytes,
+                                     .overlaps = plan.overlaps_launches},
+                                    context, static_cast<const float4*>(partials),
+                                    Segments::of(few, count, 1, kThreads),
+                                    Segments::of(1, few, 1, kThreads), score, reduce);
   }
+  launch_merge_rows<Statistic>(partials, rows, count, score, plan.overlaps_launches, context);
+  if (reduces)
+    launch_merge_rows<Sums<1>>(losses, 1, static_cast<int>(rows), reduce, plan.overlaps_launches,
+                               context);
 }
 
 }  // namespace foldnorm::cuda

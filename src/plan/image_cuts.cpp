@@ -42,9 +42,10 @@ std::optional<ImagePass> whole_pass(const ImageTraffic& traffic, bool sums_param
   const bool prefers_held = !tiled || (traffic.is_backward() && !traffic.is_planar() &&
                                        tiled->cluster > kPortableCluster);
   if (held && prefers_held) return held;
-  // For rows, they are up to 40% slower than a split even from memory.
+  // For rows, they are up to 40% slower than a split even from memory, unless pieces are small.
   const bool splits = tiled && tiled->cluster > kPortableCluster && !traffic.is_planar() &&
-                      turns == 1 && forced.split != 0;
+                      turns == 1 && forced.split != 0 &&
+                      (traffic.is_backward() || tiled->shared_bytes > card.shared_bytes / 3);
   return splits ? std::nullopt : tiled;
 }
 

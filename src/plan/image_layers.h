@@ -28,6 +28,12 @@ inline bool stays_in_cache(const ImageTraffic& traffic, const Card& card) {
          3 * std::int64_t{card.cache_bytes};
 }
 
+// In registers, a thread would hold too few of their elements, and take up to twice as long.
+inline bool has_many_short_planes(const ImageTraffic& traffic, const Card& card) {
+  return traffic.is_planar() && traffic.problem.positions < 64 &&
+         traffic.elements() > std::int64_t{8192} * card.multiprocessors;
+}
+
 // What both kinds of piece choose alike.
 class Layers {
  protected:
@@ -36,12 +42,6 @@ class Layers {
 
   [[nodiscard]] int grain_of(int channels) const {
     return forced.general == 1 ? 0 : traffic.grain(channels);
-  }
-
-  // A thread would hold too few elements to pay for its terms, which takes up to twice as long.
-  [[nodiscard]] bool has_many_short_planes() const {
-    return traffic.is_planar() && problem.positions < 64 &&
-           traffic.elements() > std::int64_t{8192} * card.multiprocessors;
   }
 
   [[nodiscard]] int most_channels(int channels) const {

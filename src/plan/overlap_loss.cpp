@@ -13,7 +13,9 @@ constexpr int kResidentThreads = 65536 / kLossRegisters;
 constexpr int kThreads = 128;
 // More additions to one float32 accumulator would cost accuracy.
 constexpr int kMostAdditions = 256;
-constexpr int kMostTilePositions = 4096;    // with one class, larger tiles are a tenth slower
+constexpr int kMostTilePositions = 4096;  // with one class, larger tiles are a tenth slower
+// Of partial sums: what one block's threads have in flight at once.
+constexpr std::size_t kMostBytesForOneBlock = std::size_t{4} * kMaxLossThreads * kStatisticBytes;
 constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
 
 struct Choice {
@@ -78,10 +80,10 @@ Choice first_choice(const OverlapLoss& problem, const Volume* gradient, const Lo
                                kWarp, lanes >= 16 ? kMaxLossThreads : kThreads));
   const int in_round = plan.held.positions * threads / lanes;
   const int room = card.shared_bytes / (kResidentThreads / threads);
-  // A block needs several tiles, or it never computes while it loads.
-  const std::int64_t rounds = std::min<std::int64_t>({useful, 2 * for_block / 5,
-                                                      room / position_bytes, kMostTilePositions}) /
-                              in_round;
+  // Forward, a block needs several tiles, or it never computes while it loads.
+  const std::int64_t most = gradient != nullptr ? useful : std::min(useful, 2 * for_block / 5);
+  const std::int64_t rounds =
+      std::min<std::int64_t>({most, room / position_bytes, kMostTilePositions}) / in_round;
   return {threads, static_cast<int>(std::max<std::int64_t>(rounds, 1)), 2};
 }
 
@@ -158,7 +160,8 @@ LossPlan make_plan(const OverlapLossForward& args, const Card& card, const Force
   if (problem.reduction != Reduction::none) {
     const std::int64_t rows = OverlapMath::groups(problem) * problem.classes;
     require(rows <= std::numeric_limits<std::int32_t>::max() / 2, "too many losses to reduce");
-    plan.losses_bytes = rows * kStatisticBytes;
+    plan.merges_once = plan.partials_bytes <= kMostBytesForOneBlock && rows <= kMaxLossThreads;
+    if (!plan.merges_once) plan.losses_bytes = rows * kStatisticBytes;
   }
   return plan;
 }

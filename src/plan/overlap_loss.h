@@ -57,6 +57,7 @@ struct LossPlan {
   int rounds = 0;  // of all threads through a tile
   int shared_bytes = 0;
   bool overlaps_launches = false;
+  bool merges_once = false;        // one block both scores and reduces
   std::size_t partials_bytes = 0;  // a statistic for each block and class
   std::size_t losses_bytes = 0;    // one for each row of sums, on their way to the reduction
 

@@ -11,7 +11,13 @@ namespace {
 // quicker than partial sums and a second kernel, which cost about 4 µs.
 constexpr std::int64_t kMostBytesByColumns = 8 << 20;
 // And up to this many rows for each thread that sums a column.
-constexpr std::int64_t kMostRowsInThread = 24;
+constexpr std::int64_t kMostRowsInThread = 16;
+
+// Both limits double for few rows, whose partial sums would be a large share of the bytes.
+constexpr int leeway_by_columns(std::int64_t rows) { return rows <= 320 ? 2 : 1; }
+
+// Of a row that is cut only so that more multiprocessors have work.
+constexpr std::int64_t kLeastPieceColumns = 2048;
 
 std::span<const Variant> staged_variants(const RowTraffic& traffic) {
   return traffic.ragged() ? std::span<const Variant>(kRaggedBackward) : kStagedBackward;
@@ -72,7 +78,9 @@ std::optional<RowNormPlan> plan_direct(const RowNormBackward& args, const RowTra
   const Geometry& geometry = plan.pass.geometry;
   const int threads = geometry.block_threads();
   const int lanes = column_lanes(args.rows, packs, threads, card, forced);
-  if (args.rows * lanes > kMostRowsInThread * threads && forced.columns != 1) return std::nullopt;
+  if (args.rows * lanes > kMostRowsInThread * leeway_by_columns(args.rows) * threads &&
+      forced.columns != 1)
+    return std::nullopt;
   plan.column_blocks = {static_cast<int>(round_up(ceil_div(packs, lanes), geometry.pieces)), lanes};
   const int layers = threads / std::max(lanes, kWarp);
   plan.pass.shared_bytes =
@@ -84,8 +92,12 @@ RowPass plan_staged(const RowTraffic& traffic, const Card& card, const Forced& f
   const auto variants = staged_variants(traffic);
   // The room for partial gradients may allow fewer blocks along the rows than there are rows.
   const std::int64_t row_blocks = std::min(traffic.rows, most_row_blocks(traffic));
-  const int least_pieces =
-      spreading_pieces(row_blocks, traffic.width / (row_blocks < traffic.rows ? 4 : 8), card);
+  int least_pieces = spreading_pieces(row_blocks, traffic.width / 8, card);
+  if (row_blocks < traffic.rows) {
+    least_pieces = static_cast<int>(std::clamp<std::int64_t>(
+        std::min(card.multiprocessors / row_blocks, traffic.width / kLeastPieceColumns),
+        least_pieces, card.max_cluster));
+  }
   Cut cut = staged_cut(traffic, variants, least_pieces, card);
   if (cut.join == Join::split) cut = relay_cut(traffic, variants, card).value_or(cut);
   cut = with_forced(cut, traffic.row_packs(), forced);
@@ -126,7 +138,8 @@ RowNormPlan make_plan(const RowNormBackward& args, const Card& card, const Force
                         parameter_gradients(args)};
   RowNormPlan plan = {.overlaps_launches = card.overlaps_launches};
   if (wants_input_gradient(args) && args.rows > 0) {
-    const bool small = args.rows * args.width * size_of(args.input.dtype) <= kMostBytesByColumns;
+    const bool small = args.rows * args.width * size_of(args.input.dtype) <=
+                       kMostBytesByColumns * leeway_by_columns(args.rows);
     if (forced.columns.value_or(small ? 1 : 0) != 0) {
       if (const auto direct = plan_direct(args, traffic, card, forced)) return *direct;
     }

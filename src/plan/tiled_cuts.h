@@ -42,7 +42,9 @@ class TiledCuts : Layers {
     std::int64_t pieces = std::min<std::int64_t>(
         std::bit_ceil<std::uint64_t>(ceil_div(2 * layer_bytes, 3 * block_bytes_)),
         kPortableCluster);
-    const std::int64_t in_piece = traffic.is_planar() ? on_chip : 3 * on_chip / 2;
+    // Forward, three blocks of rows on a multiprocessor are better than the largest clusters.
+    const std::int64_t in_piece =
+        traffic.is_planar() || traffic.is_backward() ? on_chip : 5 * on_chip / 4;
     while (layer_bytes > pieces * in_piece && pieces < kMaxCluster) pieces *= 2;
     pieces = std::min<std::int64_t>(pieces, card.max_cluster);
     // A piece's part of a plane should fill cache lines.
@@ -59,7 +61,10 @@ class TiledCuts : Layers {
     if (!stays && pieces > kPortableCluster && forced.split != 0) return std::nullopt;
     const std::int64_t tiles =
         forced.rounds.value_or(stays ? 1 : static_cast<int>(ceil_div(piece_bytes, on_chip / 2)));
-    ImageCut cut = cut_of(Step::whole, channels, ceil_div(problem.positions, pieces * tiles));
+    // Registers would let fewer of the largest clusters run at once than shared memory does.
+    const bool is_crowded = pieces > kPortableCluster && !traffic.is_planar();
+    ImageCut cut = cut_of(Step::whole, channels, ceil_div(problem.positions, pieces * tiles),
+                          is_crowded ? kTiledThreads / 2 : kTiledThreads);
     cut.piece_tiles = static_cast<int>(tiles);
     if (cut.tile_positions * tiles >= problem.positions) cut.turns = turns;
     return if_it_fits(cut);
@@ -99,7 +104,8 @@ class TiledCuts : Layers {
   }
 
   // For tiles of at least that many positions.
-  [[nodiscard]] ImageCut cut_of(Step step, int channels, std::int64_t positions) const {
+  [[nodiscard]] ImageCut cut_of(Step step, int channels, std::int64_t positions,
+                                int most_threads = kTiledThreads) const {
     const int grain = grain_of(channels);
     const int slots = channels / kGrains[grain].channels;
     require(slots > 0 && positions < 1 << 20, "the tiles do not fit in shared memory");
@@ -107,11 +113,13 @@ class TiledCuts : Layers {
     const bool is_long_fold =
         step == Step::fold && !traffic.is_planar() && 4 * positions < problem.positions;
     const std::int64_t threads = forced.threads.value_or(
-        is_long_fold ? kTiledThreads
-                     : static_cast<int>(std::clamp<std::int64_t>(
-                           channels * positions * traffic.loaded_bytes() / kBytesForThread,
-                           kTiledThreads / (has_many_short_planes() ? 4 : 2),
-                           traffic.is_planar() ? kTiledThreads : kTiledThreads / operands_)));
+        is_long_fold
+            ? kTiledThreads
+            : static_cast<int>(std::clamp<std::int64_t>(
+                  channels * positions * traffic.loaded_bytes() / kBytesForThread,
+                  has_many_short_planes(traffic, card) ? kWarp : kTiledThreads / 2,
+                  traffic.is_planar() ? most_threads
+                                      : std::min(most_threads, kTiledThreads / operands_))));
     const std::int64_t grains = ceil_div(positions, kGrains[grain].positions);
     int walkers =
         static_cast<int>(std::clamp<std::int64_t>((threads + slots / 2) / slots, 1, grains));

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <random>
+#include <set>
 
 #include "cards.h"
 #include "plan/row_norm.h"
@@ -111,6 +112,37 @@ TEST(RowNormPlan, EveryProblemHasOneOnEveryCard) {
       check(backward);
     }
   }
+}
+
+// A variant that no plan picks only lengthens the build.
+TEST(RowNormPlan, EveryVariantIsPicked) {
+  std::set<std::tuple<bool, Skeleton, bool, int>> picked;
+  const auto note = [&](bool is_backward, const RowPass& pass) {
+    picked.emplace(is_backward, pass.skeleton, pass.skeleton == Skeleton::staged && pass.pack == 1,
+                   pass.variant);
+  };
+  std::mt19937 random(0);
+  for (int i = 0; i < 50000; ++i) {
+    const auto [forward, backward] = random_problem(random);
+    note(false, make_plan(forward, kCards[0], {}).pass);
+    note(true, make_plan(backward, kCards[0], {}).pass);
+  }
+  const auto expect_all = [&](std::span<const Variant> variants, bool is_backward,
+                              Skeleton skeleton, bool is_ragged = false) {
+    for (int i = 0; i < std::ssize(variants); ++i) {
+      EXPECT_TRUE(picked.contains({is_backward, skeleton, is_ragged, i}))
+          << "skeleton " << static_cast<int>(skeleton) << ", variant " << i;
+    }
+  };
+  expect_all(kDirectForward, false, Skeleton::direct);
+  expect_all(kEvenForward, false, Skeleton::even);
+  expect_all(kWideningForward, false, Skeleton::widening);
+  expect_all(kShiftedForward, false, Skeleton::shifted);
+  expect_all(kStagedForward, false, Skeleton::staged);
+  expect_all(kRaggedForward, false, Skeleton::staged, true);
+  expect_all(kDirectBackward, true, Skeleton::direct);
+  expect_all(kStagedBackward, true, Skeleton::staged);
+  expect_all(kRaggedBackward, true, Skeleton::staged, true);
 }
 
 TEST(RowNormPlan, TheForwardCutIgnoresRowsAndAlignment) {

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from fingerprint_oracle import check_all, check_top_k, make_sets
+from fingerprint_oracle import check_all, check_pairwise, check_top_k, make_sets
 from test_cuda_variants import assert_followed
 
 import foldnorm
@@ -21,6 +21,15 @@ def test_scans(size, ragged, mma):
     assert len(plans) == 3
     for plan in plans:
         assert_followed(plan, f"mma={mma}", "teams=2", "pieces=2")
+
+
+@pytest.mark.parametrize("hopper", [0, 1])
+@pytest.mark.parametrize("targets", [1, 2, 5, 513, 1100, 1538, 1539])
+def test_rows_of_scores_at_any_alignment(targets, hopper):
+    a, b = make_sets(70, targets, 100, "cuda")
+    a[3] = b[-1] = 0
+    with foldnorm.plans.watch(f"hopper={hopper} teams=3 pieces=2"):
+        check_pairwise(a, b, 0.5)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5])

@@ -249,6 +249,7 @@ def test_each_module_that_cannot_be_patched_has_its_reason():
             "eps": PixelNorm(),
             "on the instance": nn.LayerNorm(4),
             "parametrizations": nn.LayerNorm(4),
+            "TorchScript": torch.jit.script(nn.LayerNorm(4)),
             "already": foldnorm.nn.LayerNorm(4),
         }
     )

@@ -21,9 +21,10 @@ _class_or_reason: dict[Hashable, type[Module] | str] = {}  # by kind of module
 
 
 def patch_module(module: Module) -> None:
-    if hasattr(type(module), _ORIGINAL) or type(module).forward.__module__.startswith("foldnorm."):
-        raise NoMatchError("it already runs on foldnorm")
     recognition.check_can_be_patched(module)
+    home = str(getattr(type(module).forward, "__module__", ""))
+    if hasattr(type(module), _ORIGINAL) or home.startswith("foldnorm."):
+        raise NoMatchError("it already runs on foldnorm")
     kind = kind_of(module)
     found = _class_or_reason.get(kind)
     if found is None:

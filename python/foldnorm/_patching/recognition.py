@@ -55,14 +55,14 @@ def looks_like_norm(module: Module) -> bool:
 
 def check_can_be_patched(module: Module) -> None:
     """The reasons that lie in one module, and not in its kind."""
+    if isinstance(module, torch.jit.ScriptModule):
+        raise NoMatchError("it is compiled by TorchScript")
     if "forward" in vars(module):
         raise NoMatchError("its forward has been replaced on the instance; patch before that")
     if is_parametrized(module):
         raise NoMatchError("it has parametrizations; patch before registering them")
     if any(is_lazy(parameter) for parameter in module.parameters()):
         raise NoMatchError("its parameters wait for a first input; patch after that")
-    if isinstance(module, torch.jit.ScriptModule):
-        raise NoMatchError("it is compiled by TorchScript")
 
 
 def input_name(module: Module) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from foldnorm._attributes import tensor_named
 from foldnorm._patching.formulas import Formula
 from foldnorm._patching.stand_in import kind_of, own_attributes, stand_in
 
@@ -120,7 +121,7 @@ def agrees(formula: Formula, module: Module, outcomes: dict[Trial, Outcome]) -> 
 
 def _repeats(formula: Formula, module: Module, trial: Trial, seen: Outcome) -> bool:
     def forward(twin: Module, x: Tensor) -> Tensor:
-        weight = getattr(twin, formula.weight) if formula.weight else None
+        weight = tensor_named(twin, formula.weight) if formula.weight else None
         return formula(twin, x, weight, seen.output.dtype)
 
     try:

@@ -4,13 +4,10 @@
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <torch/library.h>
 
 #include "foldnorm/similarity.h"
-
-#ifdef USE_CUDA
-#include <c10/cuda/CUDAStream.h>
-#endif
 
 namespace foldnorm {
 
@@ -91,8 +88,13 @@ class TorchSimilarity : public torch::autograd::Function<TorchSimilarity<kSimila
 
   static Context context_of(const Tensor& tensor) {
 #ifdef USE_CUDA
-    if (tensor.is_cuda())
-      return {tensor.get_device(), c10::cuda::getCurrentCUDAStream(tensor.get_device()).stream()};
+    if (tensor.is_cuda()) {
+      Context context = {tensor.get_device()};
+      TORCH_CHECK(aoti_torch_get_current_cuda_stream(context.cuda_device, &context.stream) ==
+                      AOTI_TORCH_SUCCESS,
+                  own_name(), ": PyTorch gave no current stream for ", tensor.device());
+      return context;
+    }
 #endif
     TORCH_CHECK(tensor.is_cpu(), own_name(), " was compiled without USE_CUDA");
     return {.parallel_for = [](std::int64_t count,
