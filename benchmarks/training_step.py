@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from multiprocessing import get_context
+from threading import BrokenBarrierError
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ import foldnorm
 MODELS = ("gpt2", "vit_base_patch16_224", "resnetv2_50d_gn", "resnetv2_50d_evos")
 TEXT_BATCH = (8, 1024)
 IMAGE_BATCH = (64, 3, 224, 224)
+ROUNDS = 5
 
 
 def _model_and_loss(name: str) -> tuple[torch.nn.Module, Callable[[Any], Tensor]]:
@@ -72,15 +74,21 @@ def _measure(
         if compiles:
             steps(1)
             torch.cuda.empty_cache()
-    finally:
         ready.wait()
-    with turn:
-        steps(4)
-        torch.cuda.reset_peak_memory_stats()
-        milliseconds = statistics.median(steps(5) for _ in range(5))
-        peak = torch.cuda.max_memory_allocated() / 2**30
-        torch.cuda.empty_cache()
-    return milliseconds, peak
+        # In rounds, so that a change in the host's load falls on all variants alike.
+        times = []
+        for _ in range(ROUNDS):
+            with turn:
+                steps(2)
+                torch.cuda.reset_peak_memory_stats()
+                times.append(steps(5))
+                peak = torch.cuda.max_memory_allocated() / 2**30
+                torch.cuda.empty_cache()
+            ready.wait()
+    except BaseException:
+        ready.abort()  # or the others would wait for ever
+        raise
+    return statistics.median(times), peak
 
 
 def main() -> None:
@@ -94,6 +102,9 @@ def main() -> None:
     with context.Manager() as manager, ProcessPoolExecutor(len(variants), context) as pool:
         turn, ready = manager.Lock(), manager.Barrier(len(variants))
         futures = {(n, c, p): pool.submit(_measure, n, c, p, turn, ready) for n, c, p in variants}
+        for error in filter(None, (future.exception() for future in futures.values())):
+            if not isinstance(error, BrokenBarrierError):  # which follows from another's error
+                raise error
         print("| model | mode | ms | patched | speed-up | peak GiB | patched | change |")
         print("|---|---|--:|--:|--:|--:|--:|--:|")
         for name, compiles in product(options.models, modes):

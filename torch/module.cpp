@@ -40,14 +40,15 @@ void add_entry(py::module_& module, const char* name) {
   add_entry(module, name, static_cast<Signature*>(nullptr));
 }
 
+template <auto kMove>
 void move_tensor(const Tensor& source, const MaybeTensor& destination) {
   TORCH_CHECK(source.is_contiguous() &&
                   (!destination ||
                    (destination->is_contiguous() && destination->nbytes() == source.nbytes() &&
                     destination->device() == source.device())),
               "foldnorm: move_bytes needs contiguous tensors of one size on one device");
-  move_bytes(source.const_data_ptr(), destination ? destination->mutable_data_ptr() : nullptr,
-             source.nbytes(), context_for(source));
+  kMove(source.const_data_ptr(), destination ? destination->mutable_data_ptr() : nullptr,
+        source.nbytes(), context_for(source));
 }
 
 }  // namespace
@@ -63,7 +64,9 @@ PYBIND11_MODULE(foldnorm_binding, module) {
   add_entry<PairwiseTanimotoOp>(module, "pairwise_tanimoto");
   add_entry<OverlapLossOp>(module, "overlap_loss");
   add_fps_parser(module);
-  module.def("move_bytes", torch::wrap_pybind_function(move_tensor));
+  module.def("move_bytes", torch::wrap_pybind_function(move_tensor<move_bytes>));
+  module.def("move_bytes_overlapping",
+             torch::wrap_pybind_function(move_tensor<move_bytes_overlapping>));
   module.def("start_plan_log", PlanLog::start);
   module.def("stop_plan_log", PlanLog::stop);
   module.def("build_info", [] {

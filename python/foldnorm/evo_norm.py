@@ -34,6 +34,9 @@ class _EvoNorm(torch.nn.Module):
             torch.nn.init.ones_(self.v)
 
     def _affine(self) -> tuple[Tensor | None, ...]:
+        held = self._parameters
+        if "weight" in held and "bias" in held and "v" in held:  # spares three calls
+            return held["weight"], held["bias"], held["v"]
         return tensor_named(self, "weight"), tensor_named(self, "bias"), tensor_named(self, "v")
 
     def _scaled(
@@ -45,8 +48,9 @@ class _EvoNorm(torch.nn.Module):
         gated: Tensor | None = None,
     ) -> Tensor:
         """gate(x) / spread * weight + bias, where `gated` takes the place of gate(x)."""
+        weight, bias, v = self._affine()
         output: Tensor = call(
-            "evo_norm_s", x, groups, *self._affine(), self.eps, gate, spread, gated
+            "evo_norm_s", x, groups, weight, bias, v, self.eps, gate, spread, gated
         )
         return output
 

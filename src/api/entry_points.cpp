@@ -102,7 +102,10 @@ bool is_capturing(const Context& context) {
   return context.cuda_device >= 0 && cuda::is_capturing(context);
 }
 
-void move_bytes(const void* source, void* destination, std::size_t bytes, const Context& context) {
+namespace {
+
+void checked_move(const void* source, void* destination, std::size_t bytes, bool overlaps,
+                  const Context& context) {
   const auto all_bits = reinterpret_cast<std::uintptr_t>(source) |
                         reinterpret_cast<std::uintptr_t>(destination) | bytes;
   if (context.cuda_device < 0 || all_bits % plan::kPackBytes != 0) {
@@ -110,7 +113,18 @@ void move_bytes(const void* source, void* destination, std::size_t bytes, const 
         "foldnorm: move_bytes needs a CUDA device, and pointers and a size that are multiples of "
         "16");
   }
-  if (bytes > 0) cuda::move_bytes(source, destination, bytes, context);
+  if (bytes > 0) cuda::move_bytes(source, destination, bytes, overlaps, context);
+}
+
+}  // namespace
+
+void move_bytes(const void* source, void* destination, std::size_t bytes, const Context& context) {
+  checked_move(source, destination, bytes, false, context);
+}
+
+void move_bytes_overlapping(const void* source, void* destination, std::size_t bytes,
+                            const Context& context) {
+  checked_move(source, destination, bytes, true, context);
 }
 
 BuildInfo build_info() {

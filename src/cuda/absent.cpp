@@ -22,6 +22,6 @@ const plan::Card& card(int /*device*/) { refuse(); }
 FOLDNORM_FOR_EACH_OPERATOR(FOLDNORM_REFUSE_RUN)
 
 bool is_capturing(const Context&) { refuse(); }
-void move_bytes(const void*, void*, std::size_t, const Context&) { refuse(); }
+void move_bytes(const void*, void*, std::size_t, bool, const Context&) { refuse(); }
 
 }  // namespace foldnorm::cuda

@@ -10,6 +10,7 @@ namespace foldnorm::cuda {
 FOLDNORM_API const plan::Card& card(int device);
 
 bool is_capturing(const Context& context);
-void move_bytes(const void* source, void* destination, std::size_t bytes, const Context& context);
+void move_bytes(const void* source, void* destination, std::size_t bytes, bool overlaps,
+                const Context& context);
 
 }  // namespace foldnorm::cuda

@@ -157,7 +157,8 @@ inline Launch direct_launch(const plan::RowPass& pass, int extra_blocks = 0) {
   return {.grid = dim3(geometry.row_blocks + extra_blocks / geometry.pieces, geometry.pieces),
           .block = dim3(geometry.threads, geometry.teams),
           .cluster = dim3(1, geometry.cluster),
-          .shared_bytes = pass.shared_bytes};
+          .shared_bytes = pass.shared_bytes,
+          .overlaps = pass.overlaps_caller};
 }
 
 }  // namespace foldnorm::cuda

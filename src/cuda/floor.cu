@@ -13,6 +13,7 @@ __global__ void move_packs(const uint4* source, uint4* destination, std::int64_t
                            unsigned never) {
   using Words = Pack<DType::float32>;
   const std::int64_t own = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  await_previous_kernel();
   if (own >= packs) return;
   if constexpr (kCopies) {
     Words::stream(source + own).store(destination + own);
@@ -25,10 +26,12 @@ __global__ void move_packs(const uint4* source, uint4* destination, std::int64_t
 
 }  // namespace
 
-void move_bytes(const void* source, void* destination, std::size_t bytes, const Context& context) {
-  static_cast<void>(card(context.cuda_device));
+void move_bytes(const void* source, void* destination, std::size_t bytes, bool overlaps,
+                const Context& context) {
   const auto packs = static_cast<std::int64_t>(bytes / kPackBytes);
-  const Launch shape = {.grid = dim3(ceil_div(packs, kThreads)), .block = dim3(kThreads)};
+  const Launch shape = {.grid = dim3(ceil_div(packs, kThreads)),
+                        .block = dim3(kThreads),
+                        .overlaps = card(context.cuda_device).overlaps_launches && overlaps};
   with_index<2>(destination != nullptr ? 1 : 0, [&](auto copies) {
     launch<move_packs<decltype(copies)::value != 0>>(shape, context,
                                                      static_cast<const uint4*>(source),

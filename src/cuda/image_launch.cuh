@@ -6,6 +6,7 @@
 
 namespace foldnorm::cuda {
 
+void run_rows(const ImageNormForward& args, const plan::GroupRows& plan, const Context& context);
 void run_small(const ImageNormForward& args, const plan::SmallImage& plan, const Context& context);
 void run_small(const ImageNormBackward& args, const plan::SmallImage& plan, const Context& context);
 

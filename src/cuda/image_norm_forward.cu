@@ -79,6 +79,7 @@ struct SaveStatistics {
 void run(const ImageNormForward& args, const plan::ImagePlan& plan, const Context& context,
          std::byte* workspace) {
   if (plan.small) return run_small(args, *plan.small, context);
+  if (plan.rows) return run_rows(args, *plan.rows, context);
   auto* partials = reinterpret_cast<Partial<Moments>*>(workspace);
   with_family(args.problem.formula, [&]<class Family>(Family) {
     const Math<Family> math(args);

@@ -106,6 +106,10 @@ void run(const RowNormForward& args, const plan::RowNormPlan& plan, const Contex
   if (pass.skeleton == plan::Skeleton::even) return launch_even(args, pass, context);
   if (pass.skeleton == plan::Skeleton::widening) return launch_widening(args, pass, context);
   if (pass.skeleton == plan::Skeleton::shifted) return launch_shifted(args, pass, context);
+  if (pass.skeleton == plan::Skeleton::resident) {
+    clear(workspace, plan.partials_bytes, context);
+    return launch_resident(args, pass, context, workspace);
+  }
   if (!pass.geometry.split()) return launch_staged(args, {.pass = pass}, context);
 
   RowNormForward folding = args;

@@ -38,6 +38,7 @@ __global__ void __maxnreg__((registers_for<D, P>(plan::kDirectForward[kIndex])))
   constexpr int K = kVariant.holds;
   constexpr int N = kPackElements<D>;
   const DirectRow<D, K> row(args.rows, args.width, packs, blockIdx.x);
+  await_previous_kernel();
   Pack<D> input[K];
   row.load(args.input, input);
   if (args.residual.data != nullptr) [[unlikely]]

@@ -57,6 +57,7 @@ __global__ void __launch_bounds__(plan::kEvenForward[kIndex].max_threads,
 
   Pack<D> input[K];
   const char* from = computed_once(args.input + row * args.input_stride + first * kPackBytes);
+  await_previous_kernel();
   unrolled<K>([&](int k) { input[k] = Pack<D>::stream(from + k * step * kPackBytes); });
   const auto address_in = [&](const char* vector, int k) {
     return vector + (first + k * step) * Parameters::kBytes;

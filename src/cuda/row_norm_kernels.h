@@ -28,6 +28,8 @@ void launch_direct(const RowNormBackward& args, const plan::RowPass& pass,
 void launch_even(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
 void launch_widening(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
 void launch_shifted(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
+void launch_resident(const RowNormForward& args, const plan::RowPass& pass, const Context& context,
+                     std::byte* mailboxes);
 void launch_staged(const RowNormForward& args, const StagedStep& step, const Context& context);
 void launch_staged(const RowNormBackward& args, const StagedStep& step, const Context& context);
 

@@ -238,6 +238,7 @@ __global__ void __launch_bounds__(plan::kShiftedForward[kIndex].max_threads,
     shifted_forward(const __grid_constant__ RowNormForward args, int packs, int body,
                     float inverse_width, bool usual) {
   constexpr plan::Variant kVariant = plan::kShiftedForward[kIndex];
+  await_previous_kernel();
   ShiftedRow<Math, D, P, kVariant.holds> row(args, packs, body);
   row.map(row.fold(inverse_width), usual);
 }

@@ -16,6 +16,7 @@ __global__ void __launch_bounds__(kVariant.max_threads, kVariant.blocks)
   constexpr int K = kVariant.holds;
   constexpr int N = kPackElements<kWide>;
   const DirectRow<kWide, K> row(args.rows, args.width, packs, blockIdx.x);
+  await_previous_kernel();
   Pack<kWide> residual[K];
   row.load(args.residual, residual);
   Pack<D, N> input[K];

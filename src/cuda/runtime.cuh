@@ -59,8 +59,8 @@ struct Launch {
   dim3 block;
   dim3 cluster = {1, 1, 1};
   int shared_bytes = 0;
-  // Starts while the call's previous kernel still runs, so the kernel must await_previous_kernel().
-  // Never set for a call's first kernel: the caller's own work is not overlapped.
+  // Starts while the stream's previous kernel still runs, so the kernel must
+  // await_previous_kernel(). If that one is the caller's, no access to memory may come first.
   bool overlaps = false;
   bool all_at_once = false;  // a cooperative launch, for blocks that wait for each other
 };

@@ -137,6 +137,12 @@ std::optional<Cut> relay_cut(const RowTraffic& traffic, std::span<const Variant>
   return best;
 }
 
+bool should_overlap_caller(std::int64_t input_bytes, const Card& card, const Forced& forced) {
+  // It saves about 0.3 µs, which is nothing to a larger problem.
+  constexpr std::int64_t kMostBytes = 8 << 20;
+  return card.overlaps_launches && forced.overlap.value_or(input_bytes <= kMostBytes ? 1 : 0) == 1;
+}
+
 Cut with_forced(Cut cut, std::int64_t row_packs, const Forced& forced) {
   if (forced.packs) cut = {*forced.packs, team_of(ceil_div(row_packs, *forced.packs))};
   if (forced.threads) cut = {cut.packs, *forced.threads};

@@ -23,6 +23,9 @@ Cut staged_cut(const RowTraffic& traffic, std::span<const Variant> variants, int
 std::optional<Cut> relay_cut(const RowTraffic& traffic, std::span<const Variant> variants,
                              const Card& card);
 
+// For a call of one kernel, which awaits the previous one before it touches memory.
+bool should_overlap_caller(std::int64_t input_bytes, const Card& card, const Forced& forced);
+
 Cut with_forced(Cut cut, std::int64_t row_packs, const Forced& forced);
 
 }  // namespace foldnorm::plan

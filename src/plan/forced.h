@@ -19,7 +19,8 @@ struct Forced {
   std::optional<int> teams;       // rows side by side in a block; fingerprints: groups
   std::optional<int> pieces;      // Tanimoto and losses: blocks for each row, column or sample
   std::optional<int> split;       // 1: pieces of a row meet in the workspace, not in a cluster
-  std::optional<int> relay;       // backward: 1 has their statistics meet there within one kernel
+  std::optional<int> relay;       // 1 has their statistics meet there within one kernel
+  std::optional<int> ahead;       // a forward relay: packs of the next row that go to L2 before it
   std::optional<int> stages;      // rows of shared memory for each team; losses: tiles
   std::optional<int> waves;       // the grid over what runs at once; images: `rounds` of the map
   std::optional<int> row_blocks;  // staged: the grid's height itself
@@ -34,6 +35,8 @@ struct Forced {
   std::optional<int> tile;        // split image norms, channel norms: its size in KiB
   std::optional<int> turns;       // the same, backward: samples or tiles for each block
   std::optional<int> small;       // image norms: 1 has a block take a group of all samples
+  std::optional<int> rows;        // image norms, forward: 1 takes each group as one row
+  std::optional<int> overlap;     // 1: the launch overlaps the end of the caller's previous kernel
   std::optional<int> mma;         // fingerprints: 0 counts by popcount
   std::optional<int> growth;      // top-k: from one sample to the next
   std::optional<int> crowded;     // top-k: 1 leaves too little room for the candidates
@@ -46,6 +49,7 @@ struct Forced {
   [[nodiscard]] bool needs_staging() const {
     return staged == 1 || general == 1 || split == 1 || relay == 1;
   }
+  [[nodiscard]] bool leaves_all_free() const { return count == (hopper ? 1 : 0); }  // but the card
   [[nodiscard]] Card restrict(Card card) const;
 };
 

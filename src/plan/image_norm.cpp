@@ -1,5 +1,6 @@
 #include "plan/image_norm.h"
 
+#include "plan/group_rows.h"
 #include "plan/image_cuts.h"
 
 namespace foldnorm::plan {
@@ -17,8 +18,7 @@ std::optional<SmallImage> small_image(const ImageNorm& problem, const Card& card
   const std::int64_t elements = instances * problem.positions;
   const bool pays =
       elements * ceil_div(problem.groups, card.multiprocessors) <= kSmallGroupElements;
-  if (!forced.small.value_or(pays && forced.count == (forced.hopper ? 1 : 0) ? 1 : 0))
-    return std::nullopt;
+  if (!forced.small.value_or(pays && forced.leaves_all_free() ? 1 : 0)) return std::nullopt;
   if (instances > kMaxSmallInstances || elements > kMaxSmallElements) return std::nullopt;
   const int threads =
       static_cast<int>(std::min<std::int64_t>(round_up(elements, kWarp), kMaxImageThreads));
@@ -36,6 +36,7 @@ ImagePlan make_plan(const ImageNormForward& args, const Card& card, const Forced
   if (joins_samples(problem)) {
     if (const auto small = small_image(problem, card, forced)) return {.small = small};
   }
+  if (const auto rows = plan_group_rows(args, card, forced)) return {.rows = rows};
   if (const auto whole = whole_pass(traffic, false, card, forced)) return {.first = whole};
 
   const ImagePass fold = split_pass(traffic, Step::fold, card, forced);
@@ -84,6 +85,9 @@ std::string describe(const ImagePlan& plan) {
     return std::string(" ").append(name).append("=").append(std::to_string(value));
   };
   if (plan.small) return "image small=1" + word("threads", plan.small->threads);
+  if (plan.rows)
+    return "image rows=1 " + describe(plan.rows->geometry) +
+           word("overlap", plan.rows->overlaps_caller ? 1 : 0);
   const ImagePass& pass = plan.first ? *plan.first : plan.map.value();
   const ImageTiling& tiling = pass.tiling;
   const Grain grain = kGrains[pass.grain];

@@ -10,6 +10,7 @@
 
 #include "ops/image_norm.h"
 #include "plan/forced.h"
+#include "plan/geometry.h"
 #include "plan/segments.h"
 #include "plan/tile.h"
 
@@ -105,8 +106,24 @@ struct SmallImage {
   Segments by_channel;
 };
 
+// Five, since the groups of most diffusion models have a multiple of five channels.
+inline constexpr int kGroupRowPacks = 5;
+inline constexpr int kMaxGroupRowThreads = 256;
+
+// A forward pass that takes each group as one row.
+struct GroupRows {
+  Geometry geometry;
+  int width;         // a group's elements
+  int channels;      // in a group
+  DType parameters;  // of all: the input's, or float32
+  Divisor by_positions;
+  Divisor by_groups;
+  bool overlaps_caller;
+};
+
 struct ImagePlan {
   std::optional<SmallImage> small;  // in place of all below
+  std::optional<GroupRows> rows;    // likewise
   std::optional<ImagePass> first;   // whole or fold
   MergePlan merge;                  // each group's partials, and each channel's
   std::optional<ImagePass> map;

@@ -42,6 +42,10 @@ inline constexpr std::array kWideningForward = {Variant{4, 512, 2, false}};
 inline constexpr int kInStepPacks = 8;  // the shifted variant that needs suits_lean_map()
 inline constexpr std::array kShiftedForward = {Variant{3, 512, 2, false}, Variant{4, 512, 2, false},
                                                Variant{kInStepPacks, 384, 2, false}};
+// One block fills a multiprocessor. Shared memory holds the parameters, but for these bytes of each
+// thread's bias, which are in registers.
+inline constexpr Variant kResidentForward = {16, 512};
+inline constexpr int kResidentBiasBytes = 64;
 inline constexpr std::array kDirectBackward = {Variant{2, 512}, Variant{4, 256}};
 // Staged kernels keep their columns' parameters or gradients in registers while many rows pass
 // through shared memory. `holds` counts elements, and one full block fills the register file.
@@ -117,7 +121,7 @@ FOLDNORM_INLINE bool writes_straight(const Rows& rows, int pack) {
 // Floats from one row block's parameter gradients to the next's: whole packs.
 constexpr std::int64_t partial_pitch(std::int64_t width) { return round_up(width, 4); }
 
-enum class Skeleton : std::uint8_t { direct, even, widening, shifted, staged };
+enum class Skeleton : std::uint8_t { direct, even, widening, shifted, resident, staged };
 
 struct RowPass {
   Skeleton skeleton = Skeleton::direct;
@@ -127,7 +131,9 @@ struct RowPass {
   Staging staging;
   bool preloads = true;
   bool reversed = false;
+  bool overlaps_caller = false;
   int shared_bytes = 0;
+  int packs_ahead = 0;  // resident: of the next row, which each thread sends to L2 before a relay
 };
 
 // Blocks of the direct backward kernel that sum parameter gradients over all rows.

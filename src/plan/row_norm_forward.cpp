@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "plan/cuts.h"
+#include "plan/row_norm_resident.h"
 
 namespace foldnorm::plan {
 namespace {
@@ -105,7 +106,7 @@ RowPass plan_staged(const RowTraffic& traffic, std::optional<Cut> fixed, const C
                                : spreading_pieces(traffic.rows, traffic.width / 8, card);
   const Cut cut = with_forced(fixed ? *fixed : staged_cut(traffic, variants, least_pieces, card),
                               traffic.row_packs(), forced);
-  require(cut.join != Join::relay, "only the backward pass has a relay");
+  require(cut.join != Join::relay, "these rows cannot be relayed in a forward pass");
   const int teams = teams_in_block(cut.threads, 128, ceil_div(traffic.rows, card.multiprocessors));
   return staged_pass(traffic, variants, cut,
                      {.teams = teams, .stages = 2, .reversed = cut.join == Join::split}, card,
@@ -127,6 +128,8 @@ RowPass plan_direct(const RowNormForward& args, Skeleton skeleton,
           "the largest shifted kernel needs the usual operands");
   require(!shifted || cut.threads >= kLeastShiftedLanes, "too few lanes for the shifted kernel");
   pass.skeleton = skeleton;
+  pass.overlaps_caller =
+      should_overlap_caller(args.rows * args.width * size_of(args.input.dtype), card, forced);
   pass.pack = pack_elements(skeleton == Skeleton::widening ? DType::float32 : args.input.dtype);
   return pass;
 }
@@ -194,14 +197,18 @@ RowPass plan_rows(const RowNormForward& args, const Card& card, const Forced& fo
   const RowTraffic traffic = {
       args.rows, args.width, {args.input, args.residual}, {args.output, args.sum}};
   const bool invariant = args.width <= kInvariantWidth;
+  const bool aligned =
+      traffic.uniform() && starts_aligned(as_row(args.weight)) && starts_aligned(as_row(args.bias));
   if (!forced.needs_staging() && dtypes_suit_direct(args)) {
     std::optional<RowPass> pass = plan_widening(args, card, forced);
-    if (traffic.uniform() && starts_aligned(as_row(args.weight)) &&
-        starts_aligned(as_row(args.bias)) && forced.shifted != 1) {
+    if (aligned && forced.shifted != 1)
       pass = plan_aligned(args, traffic.row_packs(), card, forced);
-    }
     if (!pass && (traffic.ragged() || !invariant)) pass = plan_shifted(args, card, forced);
     if (pass) return *pass;
+  }
+  if (aligned && dtypes_suit_direct(args) && args.residual.data == nullptr &&
+      (!forced.needs_staging() || forced.relay == 1)) {
+    if (const auto pass = plan_resident(args, card, forced)) return *pass;
   }
   // Whole packs keep the direct kernel's cut, and so its bits, unless the card has too little
   // shared memory.

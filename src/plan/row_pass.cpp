@@ -208,9 +208,11 @@ RowPass staged_pass(const RowTraffic& traffic, std::span<const Variant> variants
 
 std::string describe(const RowNormPlan& plan) {
   const RowPass& pass = plan.pass;
-  const std::string geometry = describe(pass.geometry);
+  const std::string geometry = describe(pass.geometry) + (pass.overlaps_caller ? " overlap=1" : "");
   if (pass.skeleton == Skeleton::widening) return "widening " + geometry;
   if (pass.skeleton == Skeleton::shifted) return "shifted " + geometry;
+  if (pass.skeleton == Skeleton::resident)
+    return "resident " + geometry + " ahead=" + std::to_string(pass.packs_ahead);
   if (pass.skeleton == Skeleton::staged) {
     const char* general = pass.pack == 1 ? "staged-ragged " : "staged-general ";
     return (pass.staging.general ? general : "staged ") + geometry +

@@ -36,6 +36,15 @@ void expect_valid(const ImagePlan& plan, const ImageNorm& problem, const Card& c
     EXPECT_EQ(small.by_instance.count * problem.groups, problem.samples * problem.channels);
     EXPECT_EQ(plan.workspace_bytes(), 0);
   }
+  if (plan.rows) {
+    const Geometry& geometry = plan.rows->geometry;
+    const int piece = geometry.packs * geometry.threads * pack_elements(problem.input.dtype);
+    EXPECT_LE(geometry.packs, kGroupRowPacks);
+    EXPECT_GE(piece * geometry.pieces, plan.rows->width);
+    EXPECT_LT(piece * (geometry.pieces - 1), plan.rows->width);
+    EXPECT_EQ(std::int64_t{plan.rows->width} * problem.groups,
+              problem.channels * problem.positions);
+  }
   for (const auto& pass : {plan.first, plan.map}) {
     if (!pass) continue;
     const ImageTiling& tiling = pass->tiling;

@@ -85,7 +85,7 @@ void expect_launchable(const RowPass& pass, std::int64_t rows, std::int64_t widt
     EXPECT_LE(together * geometry.block_threads(), 512);
     EXPECT_LE(together * pass.shared_bytes, card.shared_bytes);
   }
-  if (pass.skeleton == Skeleton::staged) {
+  if (pass.skeleton == Skeleton::staged || pass.skeleton == Skeleton::resident) {
     EXPECT_LE(geometry.row_blocks, 65535);
   } else {
     EXPECT_GE(geometry.row_blocks * geometry.teams, rows);
@@ -138,6 +138,7 @@ TEST(RowNormPlan, EveryVariantIsPicked) {
   expect_all(kEvenForward, false, Skeleton::even);
   expect_all(kWideningForward, false, Skeleton::widening);
   expect_all(kShiftedForward, false, Skeleton::shifted);
+  expect_all({&kResidentForward, 1}, false, Skeleton::resident);
   expect_all(kStagedForward, false, Skeleton::staged);
   expect_all(kRaggedForward, false, Skeleton::staged, true);
   expect_all(kDirectBackward, true, Skeleton::direct);
@@ -166,7 +167,22 @@ TEST(RowNormPlan, FewWideRowsSpreadOverTheCard) {
   EXPECT_GE(geometry.row_blocks * geometry.cluster, kCards[0].multiprocessors / 2);
 }
 
+TEST(RowNormPlan, OnlyKernelsThatAwaitTheCallerOverlapIt) {
+  std::mt19937 random(2);
+  for (int i = 0; i < 5000; ++i) {
+    const auto [forward, backward] = random_problem(random);
+    const RowPass pass = make_plan(forward, kCards[0], {}).pass;
+    EXPECT_FALSE(pass.overlaps_caller && pass.skeleton >= Skeleton::resident);
+    EXPECT_FALSE(make_plan(backward, kCards[0], {}).pass.overlaps_caller);
+    EXPECT_FALSE(make_plan(forward, kCards[2], {}).pass.overlaps_caller);
+  }
+}
+
 TEST(RowNormPlan, WideRowsAreReadOnce) {
+  for (const std::int64_t width : {300'000, 1 << 20, 1 << 22}) {
+    const RowNormForward args = dense(16, width, DType::float32).forward;
+    EXPECT_EQ(make_plan(args, kCards[0], {}).pass.skeleton, Skeleton::resident) << width;
+  }
   for (const std::int64_t width : {40'000, 131'073, 200'704, 262'143, 262'144}) {
     const auto [forward, backward] = dense(256, width, DType::bfloat16);
     EXPECT_FALSE(make_plan(forward, kCards[0], {}).pass.geometry.split()) << width;

@@ -4,7 +4,7 @@ import pytest
 import torch
 from image_oracle import check_image, check_module, make_image, make_module
 from oracle import shifted
-from test_cuda_variants import assert_followed
+from test_cuda_variants import assert_followed, needs_clusters
 
 import foldnorm
 
@@ -63,6 +63,20 @@ def test_held_pieces(grain, cut, formula, dtype):
         check_image(formula, (2, 24, *size), 4, dtype, "cuda", last)
     for plan in plans:
         assert_followed(plan, expected, *HELD_CUTS[cut].split())
+
+
+@pytest.mark.parametrize("formula", ["gn", "gn silu", "S0", "S2", "S1 gelu"])
+@pytest.mark.parametrize(("size", "pieces"), [((6, 8), 1), ((16, 25), 1), ((24, 37), 3)])
+def test_groups_as_rows(size, pieces, formula, dtype):
+    if pieces > 1:
+        needs_clusters()
+    x = make_image((2, 18, *size), dtype, "cuda")
+    for parameters in {dtype, torch.float32}:
+        module = make_module(formula, 18, 3, parameters, "cuda")
+        frozen = ("x", "weight", "bias", "v") if pieces == 1 else ()
+        with foldnorm.plans.watch(f"rows=1 pieces={pieces}") as plans:
+            check_module(formula, module, x, frozen=frozen)
+        assert_followed(plans[0], "rows=1", f"pieces={pieces}")
 
 
 @pytest.mark.parametrize("hopper", [0, 1])

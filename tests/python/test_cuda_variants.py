@@ -166,6 +166,24 @@ def test_shifted_forward(norm, team, dtype):
             assert_followed(plan, "shifted", pieces, *cut.split())
 
 
+@pytest.mark.parametrize(("packs", "pieces"), [(1, 1), (1, 35), (5, 3), (16, 2)])
+def test_resident_forward(norm, packs, pieces, dtype):
+    frozen = ("x", "weight", "bias")  # the backward pass has other kernels
+    width = (512 * pieces * packs - 171) * pack_of(dtype)
+    x = padded(torch.randn(3, width, dtype=dtype, device="cuda"), 8)
+    for parameters in {dtype, torch.float32}:
+        weight, bias = make_parameters(norm, width, parameters, "cuda")
+        with foldnorm.plans.watch(f"relay=1 packs={packs} row_blocks=2") as plans:
+            output = check_norm(norm, x, (width,), weight, bias, frozen=frozen)[0]
+            if packs == 5:
+                check_norm(norm, x, (width,), weight, weight_offset=1.0, frozen=frozen)
+                check_norm(norm, x, (width,), None, bias, frozen=frozen)
+                if norm == "layer":
+                    assert torch.equal(foldnorm.layer_norm_(x.clone(), width, weight, bias), output)
+        for plan in plans:
+            assert_followed(plan, "resident", "row_blocks=2")
+
+
 @pytest.mark.parametrize("team", TEAMS)
 def test_direct_backward(norm, team, dtype):
     for (packs, lanes), parameters in itertools.product(
@@ -227,17 +245,23 @@ def test_shifted_forward_in_four_lanes(norm, half):
         assert_followed(plans[0], "shifted", "threads=4")
 
 
-def test_hard_values_in_the_largest_shifted_kernel():
-    width = 9001
+@pytest.mark.parametrize(
+    ("kernel", "width", "forced"),
+    [
+        ("shifted", 9001, "packs=8 threads=64 shifted=1"),
+        ("resident", 21000, "packs=6 relay=1 row_blocks=2"),
+    ],
+)
+def test_hard_values_in_kernels_for_wide_rows(kernel, width, forced):
     x = torch.randn(6, width, device="cuda")
     x[0], x[1] = 0.1, torch.finfo(x.dtype).max
     x[2] = 100 + 0.01 * x[2]
     x[3, 0], x[3, -1] = torch.nan, torch.inf
     x[5, 0] = 1e5
     weight, bias = make_parameters("layer", width, x.dtype, "cuda")
-    with foldnorm.plans.watch("packs=8 threads=64 shifted=1") as plans:
+    with foldnorm.plans.watch(forced) as plans:
         output = foldnorm.layer_norm(x, width, weight, bias)
-    assert_followed(plans[0], "shifted", "packs=8")
+    assert_followed(plans[0], kernel, forced.split()[0])
     exact = exact_norm("layer", x, (width,), weight, bias)
     assert torch.equal(output[:2], bias.expand(2, -1))
     assert (output[2] - exact[2]).abs().max() < 5e-3

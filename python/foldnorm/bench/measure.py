@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from foldnorm import _binding, timing
+from foldnorm import _binding, plans, timing
 from foldnorm.bench import providers
 from foldnorm.bench.cases import Case, Provider
 
@@ -41,12 +41,12 @@ def step(
 
 
 def floor_microseconds(
-    timer: timing.GraphTimer, traffic: int, sets: int, only_reads: bool
+    timer: timing.GraphTimer, traffic: int, sets: int, only_reads: bool, overlaps: bool = False
 ) -> float:
     """The time of a kernel that reads and writes `traffic` bytes in all."""
     words = -(-traffic // (16 if only_reads else 32)) * 4
     sources = [torch.randn(words, device="cuda") for _ in range(sets)]
-    move = _binding.load().move_bytes
+    move = _binding.load().move_bytes_overlapping if overlaps else _binding.load().move_bytes
     return timer.microseconds(
         [
             partial(move, source, None if only_reads else torch.empty_like(source))
@@ -55,9 +55,19 @@ def floor_microseconds(
     )
 
 
+def _overlaps_previous_call(case: Case) -> bool:
+    """Whether foldnorm's forward launch does, so that its floor's must too."""
+    provider = providers.make("foldnorm", case, torch.device("cuda"))
+    assert provider is not None
+    with plans.watch() as log:
+        step(provider, "forward", case.inputs("cuda"), [])
+    return any("overlap=1" in plan.split() for plan in log)
+
+
 def floors(timer: timing.GraphTimer, case: Case) -> dict[str, float]:
     sets = timing.sets_to_outgrow_cache(case.input_bytes())
-    forward = floor_microseconds(timer, case.forward_bytes(), sets, not case.is_norm)
+    overlaps = _overlaps_previous_call(case)
+    forward = floor_microseconds(timer, case.forward_bytes(), sets, not case.is_norm, overlaps)
     return {
         "forward": forward,
         "train": forward + floor_microseconds(timer, case.backward_bytes(), sets, False),
