@@ -1,5 +1,5 @@
 // The forward pass of a small NCHW problem, with each group as one row of the direct skeleton. It
-// moves whole packs and has little to work out first, which is what counts in a single wave.
+// moves whole packs and has little to work out first, which is what counts in a few waves.
 #include "cuda/direct_rows.cuh"
 #include "cuda/image_launch.cuh"
 

@@ -138,7 +138,7 @@ std::optional<Cut> relay_cut(const RowTraffic& traffic, std::span<const Variant>
 }
 
 bool should_overlap_caller(std::int64_t input_bytes, const Card& card, const Forced& forced) {
-  // It saves about 0.3 µs, which is nothing to a larger problem.
+  // It saves 0.3 to 0.6 µs, which is little to a larger problem.
   constexpr std::int64_t kMostBytes = 8 << 20;
   return card.overlaps_launches && forced.overlap.value_or(input_bytes <= kMostBytes ? 1 : 0) == 1;
 }

@@ -10,10 +10,12 @@
 namespace foldnorm::plan {
 namespace {
 
-// Small blocks spread evenly over the card: 16% quicker than twice the threads.
+// Small blocks spread evenly over the card: up to 10% quicker than twice the threads.
 constexpr int kThreads = 128;
 // For each multiprocessor: about what it holds at once.
 constexpr std::int64_t kMostPacks = 4096;
+// GroupNorm in 16 bits is bound by instructions, and is still 8% quicker this way at that load.
+constexpr std::int64_t kMostPacksOfHalves = 20480;
 // Smaller groups are better off side by side in a block.
 constexpr std::int64_t kLeastGroupPacks = 128;
 
@@ -48,8 +50,11 @@ std::optional<GroupRows> plan_group_rows(const ImageNormForward& args, const Car
   const int channels = problem.channels / problem.groups;
   const std::int64_t groups = problem.samples * problem.groups;
   const std::int64_t packs = channels * problem.positions / pack_elements(problem.input.dtype);
+  const bool is_of_halves =
+      problem.formula == ImageFormula::group_norm && size_of(problem.input.dtype) == 2;
   const bool pays =
-      packs >= kLeastGroupPacks && groups * packs <= kMostPacks * card.multiprocessors;
+      packs >= kLeastGroupPacks &&
+      groups * packs <= (is_of_halves ? kMostPacksOfHalves : kMostPacks) * card.multiprocessors;
   const int most_pieces = std::min(card.max_cluster, kPortableCluster);
   if (forced.rows.value_or(pays && forced.leaves_all_free() ? 1 : 0) == 0 || packs < kWarp ||
       packs > std::int64_t{most_pieces} * kMaxGroupRowThreads * kGroupRowPacks) {

@@ -5,7 +5,7 @@
 
 namespace foldnorm::plan {
 
-// Nothing if the operands do not allow it, or if the problem is more than a wave.
+// Nothing if the operands do not allow it, or if the problem is large.
 std::optional<GroupRows> plan_group_rows(const ImageNormForward& args, const Card& card,
                                          const Forced& forced);
 

@@ -11,7 +11,7 @@ constexpr std::int64_t kLeastRowPacks = std::int64_t{kMaxCluster} * 4 * 512;
 // With room for fewer, the relay would be too large a share of each turn.
 constexpr int kLeastRoomInPacks = 8;
 // None leaves memory idle, and of more, some are pushed out of L2 again: up to 10% either way.
-constexpr int kPacksAhead = 6;
+constexpr int kPacksAhead = 8;
 
 }  // namespace
 
