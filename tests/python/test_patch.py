@@ -249,12 +249,13 @@ def test_each_module_that_cannot_be_patched_has_its_reason():
             "eps": PixelNorm(),
             "on the instance": nn.LayerNorm(4),
             "parametrizations": nn.LayerNorm(4),
-            "TorchScript": torch.jit.script(nn.LayerNorm(4)),
             "already": foldnorm.nn.LayerNorm(4),
         }
     )
     model["on the instance"].forward = torch.sin
     parametrize.register_parametrization(model["parametrizations"], "weight", nn.Softplus())
+    if hasattr(torch.jit, "script"):  # which PyTorch 2.16 no longer has
+        model["TorchScript"] = torch.jit.script(nn.LayerNorm(4))
     model["others"] = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4), nn.CosineSimilarity())
     report = foldnorm.patch(model)
     assert not report.patched

@@ -55,7 +55,7 @@ def looks_like_norm(module: Module) -> bool:
 
 def check_can_be_patched(module: Module) -> None:
     """The reasons that lie in one module, and not in its kind."""
-    if isinstance(module, torch.jit.ScriptModule):
+    if isinstance(module, getattr(torch.jit, "ScriptModule", ())):  # PyTorch is removing it
         raise NoMatchError("it is compiled by TorchScript")
     if "forward" in vars(module):
         raise NoMatchError("its forward has been replaced on the instance; patch before that")
