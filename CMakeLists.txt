@@ -29,7 +29,7 @@ add_library(foldnorm_plan OBJECT src/plan/cpu.cpp src/plan/forced.cpp src/plan/g
             src/plan/exact_tanimoto.cpp src/plan/overlap_loss.cpp src/plan/tile.cpp
             src/plan/channel_norm.cpp src/plan/image_norm.cpp src/plan/image_pass.cpp
             src/plan/image_cuts.cpp src/plan/segments.cpp src/plan/fingerprints.cpp
-            src/plan/row_norm_resident.cpp src/plan/group_rows.cpp)
+            src/plan/row_norm_resident.cpp src/plan/group_rows.cpp src/plan/loss_planes.cpp)
 target_include_directories(foldnorm_plan PUBLIC include)
 
 add_library(foldnorm SHARED src/api/checks.cpp src/api/entry_points.cpp src/cpu/choose.cpp
@@ -71,7 +71,7 @@ if(FOLDNORM_CUDA_VERSION)
     src/cuda/tanimoto_exact.cu src/cuda/tanimoto_pairwise.cu src/cuda/tanimoto_query.cu
     src/cuda/image_norm_backward.cu src/cuda/image_norm_forward.cu src/cuda/channel_norm.cu
     src/cuda/image_norm_small.cu src/cuda/fingerprint_pairs.cu src/cuda/fingerprint_top_k.cu
-    src/cuda/image_norm_rows.cu
+    src/cuda/image_norm_rows.cu src/cuda/loss_planes.cu
     src/cuda/row_norm.cu src/cuda/tanimoto.cu src/cuda/floor.cu src/cuda/device.cu)
 else()
   target_sources(foldnorm PRIVATE src/cuda/absent.cpp)

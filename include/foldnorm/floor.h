@@ -11,8 +11,8 @@ namespace foldnorm {
 FOLDNORM_API void move_bytes(const void* source, void* destination, std::size_t bytes,
                              const Context& context);
 
-// The same with a launch that overlaps the end of the stream's previous kernel, as a small forward
-// pass's does on cards that allow it.
+// The same with a launch that overlaps the end of the stream's previous kernel, as the operators'
+// do on cards that allow it.
 FOLDNORM_API void move_bytes_overlapping(const void* source, void* destination, std::size_t bytes,
                                          const Context& context);
 

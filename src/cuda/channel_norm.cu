@@ -103,6 +103,7 @@ __global__ void __maxnreg__(64)
   const DType dtype = problem.input.dtype;
   const ChannelTile<R> own(problem, tiling, blockIdx.x);
   const Tile input = own.of(tiling.input, 0);
+  await_previous_kernel();
   input.start_loading(own.positions);
   close_copy_group();
   auto* parameters = shared_at<float2>(tiling.rooms.parameters);
@@ -183,7 +184,8 @@ __global__ void __maxnreg__(64) channel_backward(const __grid_constant__ Channel
   constexpr int kBatch = R == 1 ? 4 : 2;
   const ChannelNorm& problem = args.problem;
   const bool is_centered = problem.norm == Norm::layer;
-  let_next_kernel_start();
+  await_previous_kernel();
+  if (partials != nullptr) let_next_kernel_start();
   auto* weights = shared_at<float>(tiling.rooms.parameters);
   auto* means = shared_at<float>(tiling.rooms.scales);
   auto* rstds = means + tiling.tile_positions;
@@ -271,8 +273,10 @@ struct WriteGradients {
 // Calls body(positions in a slot as a constant, the launch's shape).
 template <class Body>
 void with_kernel(const plan::ChannelPlan& plan, Body&& body) {
-  const Launch shape = {
-      .grid = dim3(plan.blocks), .block = dim3(plan.threads), .shared_bytes = plan.shared_bytes};
+  const Launch shape = {.grid = dim3(plan.blocks),
+                        .block = dim3(plan.threads),
+                        .shared_bytes = plan.shared_bytes,
+                        .overlaps = plan.overlaps_launches};
   if (plan.run == 1) return body(std::integral_constant<int, 1>{}, shape);
   body(std::integral_constant<int, 4>{}, shape);
 }

@@ -82,7 +82,6 @@ class ColumnWalk {
     return {(batch_ - copy) * grid_.width + column, piece * grid_.together + copy};
   }
 
-  [[nodiscard]] __device__ __forceinline__ std::int64_t first_row() const { return row_; }
   [[nodiscard]] __device__ __forceinline__ int rows() const { return rows_; }
 
   unsigned piece;
@@ -116,7 +115,9 @@ __device__ __forceinline__ void fold_down(Sums<kSums> (&sums)[N]) {
 }
 
 inline Launch column_launch(const plan::ColumnPlan& plan) {
-  return {.grid = dim3(plan.blocks()), .block = dim3(plan.lanes, plan.depth)};
+  return {.grid = dim3(plan.blocks()),
+          .block = dim3(plan.lanes, plan.depth),
+          .overlaps = plan.overlaps_launches};
 }
 
 }  // namespace foldnorm::cuda

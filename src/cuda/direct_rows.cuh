@@ -34,13 +34,20 @@ __device__ __forceinline__ void unpack_again(Pack<D> (&packs)[K], float* values)
 }
 
 // A thread's share of its team's row. The grid is row blocks by pieces.
-template <DType D, int K>
-class DirectRow : public PackSlice<kPackElements<D>, K, int> {
+//
+// With kLanes, its packs are single elements, which suit any width and alignment. The team then has
+// that many lanes in a warp, so that their distances are constants.
+template <DType D, int K, int kLanes = 0>
+class DirectRow : public PackSlice<kLanes == 0 ? kPackElements<D> : 1, K, int> {
  public:
+  static constexpr int N = DirectRow::kPack;
+  using Values = Pack<D, N>;
+
   // A team past the last row repeats that row and writes nothing, so it can join every barrier.
   __device__ __forceinline__ DirectRow(std::int64_t rows, std::int64_t width, int packs,
                                        unsigned row_block, unsigned row_in_block = threadIdx.y)
-      : PackSlice<kPackElements<D>, K, int>(static_cast<int>(width), packs, blockIdx.y) {
+      : PackSlice<N, K, int>(static_cast<int>(width), packs, blockIdx.y,
+                             N == 1 ? kLanes : team_lanes()) {
     const std::int64_t own = std::int64_t{row_block} * blockDim.y + row_in_block;
     is_real = own < rows;
     index = computed_once(is_real ? own : rows - 1);
@@ -52,10 +59,10 @@ class DirectRow : public PackSlice<kPackElements<D>, K, int> {
   }
 
   // Packs outside the row are zeros.
-  __device__ __forceinline__ void load(const ConstRows& from, Pack<D> (&packs)[K]) const {
+  __device__ __forceinline__ void load(const ConstRows& from, Values (&packs)[K]) const {
     const char* from_start = start(from);
     unrolled<K>([&](int k) {
-      packs[k] = this->has_pack(k) ? Pack<D>::stream(from_start + bytes_to<D>(k)) : Pack<D>{};
+      packs[k] = this->has_pack(k) ? read(from_start + bytes_to<D>(k)) : Values{};
     });
   }
 
@@ -64,7 +71,7 @@ class DirectRow : public PackSlice<kPackElements<D>, K, int> {
   __device__ __forceinline__ void store(const Rows& to, PackOf pack_of) const {
     char* to_start = start(to);
     unrolled<K>([&](int k) {
-      const Pack<D> pack = pack_of(k);
+      const Values pack = pack_of(k);
       if (is_real && this->has_pack(k)) pack.store_global(to_start + bytes_to<D>(k));
     });
   }
@@ -95,6 +102,15 @@ class DirectRow : public PackSlice<kPackElements<D>, K, int> {
   bool is_real;
 
  private:
+  // Neighbouring warps share the sectors of single elements, so those go through L1.
+  static __device__ __forceinline__ Values read(const char* from) {
+    if constexpr (N == 1) {
+      return Values::load_global(from);
+    } else {
+      return Values::stream(from);
+    }
+  }
+
   template <DType P>
   __device__ __forceinline__ unsigned bytes_to(int k) const {
     return k * this->step * kSizeOf<P>;
@@ -103,12 +119,13 @@ class DirectRow : public PackSlice<kPackElements<D>, K, int> {
 
 // A thread's share of a weight or bias. With kHeld it is loaded at once, so that its latency hides
 // behind the row's.
-template <DType P, DType D, int K, bool kHeld>
+template <DType P, DType D, int K, bool kHeld, int kLanes = 0>
 class DirectParameter {
  public:
-  using Values = Pack<P, kPackElements<D>>;
+  using Row = DirectRow<D, K, kLanes>;
+  using Values = Pack<P, Row::N>;
 
-  __device__ __forceinline__ DirectParameter(const DirectRow<D, K>& row, const ConstVector& vector)
+  __device__ __forceinline__ DirectParameter(const Row& row, const ConstVector& vector)
       : row_(row), vector_(vector) {
     if constexpr (kHeld) {
       unrolled<K>([&](int k) { held_[k] = vector.data != nullptr ? load(k) : Values{}; });
@@ -128,10 +145,16 @@ class DirectParameter {
 
  private:
   __device__ __forceinline__ Values load(int k) const {
-    return Values::load(row_.template parameter<P>(vector_, k));
+    if constexpr (Row::N == 1) {
+      const char* first =
+          static_cast<const char*>(vector_.data) + std::int64_t{row_.first} * kSizeOf<P>;
+      return row_.has_pack(k) ? Values::load(first + k * kLanes * kSizeOf<P>) : Values{};
+    } else {
+      return Values::load(row_.template parameter<P>(vector_, k));
+    }
   }
 
-  const DirectRow<D, K>& row_;
+  const Row& row_;
   const ConstVector& vector_;
   Values held_[kHeld ? K : 1];
 };
@@ -152,13 +175,25 @@ void with_direct_kernel(const Args& args, const plan::RowPass& pass, Body&& body
   });
 }
 
+// The same for a kernel that is also compiled for single elements. A last argument says which.
+template <int kVariants, class Args, class Body>
+void with_packs_or_singles(const Args& args, const plan::RowPass& pass, Body&& body) {
+  if (pass.pack == 1) {
+    with_direct_kernel<plan::kSinglesVariants.size()>(
+        args, pass, [&](auto... choices) { body(choices..., std::true_type{}); });
+  } else {
+    with_direct_kernel<kVariants>(args, pass,
+                                  [&](auto... choices) { body(choices..., std::false_type{}); });
+  }
+}
+
 inline Launch direct_launch(const plan::RowPass& pass, int extra_blocks = 0) {
   const Geometry& geometry = pass.geometry;
   return {.grid = dim3(geometry.row_blocks + extra_blocks / geometry.pieces, geometry.pieces),
           .block = dim3(geometry.threads, geometry.teams),
           .cluster = dim3(1, geometry.cluster),
           .shared_bytes = pass.shared_bytes,
-          .overlaps = pass.overlaps_caller};
+          .overlaps = pass.overlaps};
 }
 
 }  // namespace foldnorm::cuda

@@ -6,9 +6,12 @@
 
 namespace foldnorm::cuda {
 
-void run_rows(const ImageNormForward& args, const plan::GroupRows& plan, const Context& context);
-void run_small(const ImageNormForward& args, const plan::SmallImage& plan, const Context& context);
-void run_small(const ImageNormBackward& args, const plan::SmallImage& plan, const Context& context);
+void run_rows(const ImageNormForward& args, const plan::GroupRows& plan, bool overlaps,
+              const Context& context);
+void run_small(const ImageNormForward& args, const plan::SmallImage& plan, bool overlaps,
+               const Context& context);
+void run_small(const ImageNormBackward& args, const plan::SmallImage& plan, bool overlaps,
+               const Context& context);
 
 // The counts are tuned for sm_90. Other cards need a few more, as do the B formulas' terms.
 template <class Piece>

@@ -89,7 +89,7 @@ template <class Family, class Piece>
 __global__ void __maxnreg__(registers_for<Piece>(false))
     image_backward(const __grid_constant__ Math<Family> math,
                    const __grid_constant__ ImageTiling tiling, Total* partials, Totals totals) {
-  if (tiling.step != Step::map) let_next_kernel_start();
+  if (tiling.step != Step::map && partials != nullptr) let_next_kernel_start();
   typename Piece::Block block(tiling);
 #pragma unroll 1
   for (unsigned turn = 0;; __syncthreads()) {
@@ -114,7 +114,7 @@ struct KeepTotals {
 
 void run(const ImageNormBackward& args, const plan::ImagePlan& plan, const Context& context,
          std::byte* workspace) {
-  if (plan.small) return run_small(args, *plan.small, context);
+  if (plan.small) return run_small(args, *plan.small, plan.overlaps_caller, context);
   Total* partials = plan.partials_bytes > 0 ? reinterpret_cast<Total*>(workspace) : nullptr;
   Totals totals = {};
   if (plan.map) {
@@ -132,7 +132,7 @@ void run(const ImageNormBackward& args, const plan::ImagePlan& plan, const Conte
     };
     if (plan.first) launch_pass(*plan.first, false);
     launch_merge(partials, plan.merge, KeepTotals<Family>{math, totals}, plan.overlaps_launches,
-                 context);
+                 context, !plan.map);
     if (plan.map) launch_pass(*plan.map, plan.overlaps_launches);
   });
 }

@@ -6,12 +6,15 @@ namespace {
 template <class Family>
 using Math = ImageMath<Family, Gpu, ImageNormForward>;
 
+// `is_first` in its call. Testing the step instead would cost the held pieces a register.
 template <class Family, class Piece>
 __global__ void __maxnreg__(registers_for<Piece>(Math<Family>::kMaximum))
     image_forward(const __grid_constant__ Math<Family> math,
-                  const __grid_constant__ ImageTiling tiling, Partial<Moments>* partials) {
+                  const __grid_constant__ ImageTiling tiling, Partial<Moments>* partials,
+                  bool is_first) {
   constexpr int N = Piece::Block::kChannels;
   const ImageNorm& problem = math.args.problem;
+  if (is_first) await_previous_kernel();
   const typename Piece::Block block(tiling);
   Piece piece(block, problem.input, problem.input);
   TeamFold fold = block.enter_cluster();
@@ -78,21 +81,21 @@ struct SaveStatistics {
 
 void run(const ImageNormForward& args, const plan::ImagePlan& plan, const Context& context,
          std::byte* workspace) {
-  if (plan.small) return run_small(args, *plan.small, context);
-  if (plan.rows) return run_rows(args, *plan.rows, context);
+  if (plan.small) return run_small(args, *plan.small, plan.overlaps_caller, context);
+  if (plan.rows) return run_rows(args, *plan.rows, plan.overlaps_caller, context);
   auto* partials = reinterpret_cast<Partial<Moments>*>(workspace);
   with_family(args.problem.formula, [&]<class Family>(Family) {
     const Math<Family> math(args);
     const auto launch_pass = [&](const plan::ImagePass& pass, bool overlaps) {
-      with_piece<false>(pass, args.problem.input.dtype, overlaps,
-                        [&](auto piece, const Launch& shape) {
-                          launch<image_forward<Family, typename decltype(piece)::type>>(
-                              shape, context, math, pass.tiling, partials);
-                        });
+      with_piece<false>(
+          pass, args.problem.input.dtype, overlaps, [&](auto piece, const Launch& shape) {
+            launch<image_forward<Family, typename decltype(piece)::type>>(
+                shape, context, math, pass.tiling, partials, pass.tiling.step != Step::map);
+          });
     };
-    if (plan.first) launch_pass(*plan.first, false);
+    if (plan.first) launch_pass(*plan.first, plan.overlaps_caller);
     launch_merge(partials, plan.merge, SaveStatistics<Family>{math}, plan.overlaps_launches,
-                 context);
+                 context, !plan.map);
     if (plan.map) launch_pass(*plan.map, plan.overlaps_launches);
   });
 }

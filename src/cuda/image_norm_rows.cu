@@ -68,9 +68,10 @@ __global__ void __launch_bounds__(plan::kMaxGroupRowThreads, 2)
 
 }  // namespace
 
-void run_rows(const ImageNormForward& args, const plan::GroupRows& plan, const Context& context) {
+void run_rows(const ImageNormForward& args, const plan::GroupRows& plan, bool overlaps,
+              const Context& context) {
   const Launch shape = direct_launch({.geometry = plan.geometry,
-                                      .overlaps_caller = plan.overlaps_caller,
+                                      .overlaps = overlaps,
                                       .shared_bytes = plan.geometry.fold_bytes()});
   with_family(args.problem.formula, [&]<class Family>(Family) {
     if constexpr (Family::kHasGate) {

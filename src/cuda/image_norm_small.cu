@@ -84,6 +84,7 @@ __global__ void __launch_bounds__(plan::kMaxImageThreads)
     small_forward(const __grid_constant__ ImageMath<Maximum, Gpu, ImageNormForward> math,
                   const __grid_constant__ SmallImage plan) {
   const ImageNorm& problem = math.args.problem;
+  await_previous_kernel();
   fold_instances<Moments>(
       plan, problem.groups,
       [&](const Instance& at, int position) {
@@ -116,6 +117,7 @@ __global__ void __launch_bounds__(plan::kMaxImageThreads)
     });
     return gated;
   };
+  await_previous_kernel();
   fold_instances<Total>(
       plan, problem.groups,
       [&](const Instance& at, int position) {
@@ -152,21 +154,26 @@ __global__ void __launch_bounds__(plan::kMaxImageThreads)
   });
 }
 
-Launch small_launch(const SmallImage& plan, int groups) {
+Launch small_launch(const SmallImage& plan, int groups, bool overlaps) {
   const int entries = plan.by_instance.count + plan.by_sample.count + plan.by_channel.count;
-  return {.grid = dim3(groups), .block = dim3(plan.threads), .shared_bytes = entries * kPackBytes};
+  return {.grid = dim3(groups),
+          .block = dim3(plan.threads),
+          .shared_bytes = entries * kPackBytes,
+          .overlaps = overlaps};
 }
 
 }  // namespace
 
-void run_small(const ImageNormForward& args, const SmallImage& plan, const Context& context) {
-  launch<small_forward>(small_launch(plan, args.problem.groups), context,
+void run_small(const ImageNormForward& args, const SmallImage& plan, bool overlaps,
+               const Context& context) {
+  launch<small_forward>(small_launch(plan, args.problem.groups, overlaps), context,
                         ImageMath<Maximum, Gpu, ImageNormForward>(args), plan);
 }
 
-void run_small(const ImageNormBackward& args, const SmallImage& plan, const Context& context) {
+void run_small(const ImageNormBackward& args, const SmallImage& plan, bool overlaps,
+               const Context& context) {
   with_family(args.problem.formula, [&]<class Family>(Family) {
-    launch<small_backward<Family>>(small_launch(plan, args.problem.groups), context,
+    launch<small_backward<Family>>(small_launch(plan, args.problem.groups, overlaps), context,
                                    ImageMath<Family, Gpu, ImageNormBackward>(args), plan);
   });
 }

@@ -28,6 +28,8 @@ void with_index(int index, Body&& body) {
   body(std::integral_constant<int, kCount - 1>{});
 }
 
+// Only for a next kernel of the same call. The blocks of another would settle unevenly beside this
+// one's, which has cost it a fifth.
 __device__ __forceinline__ void let_next_kernel_start() {
   FOLDNORM_SM90_ASM("griddepcontrol.launch_dependents;");
 }

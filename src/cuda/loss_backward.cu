@@ -1,3 +1,4 @@
+#include "cuda/loss_planes.h"
 #include "cuda/loss_tiles.cuh"
 
 namespace foldnorm::cuda {
@@ -85,6 +86,7 @@ __global__ void __maxnreg__(plan::kLossRegisters)
                   const __grid_constant__ LossTiling tiling, const LabelCodes codes) {
   using Slots = LossSlots<kVariant>;
   const OverlapLoss& problem = args.problem;
+  await_previous_kernel();
   const LossStream stream(problem, tiling);
   const Slots slots(problem.classes, tiling.lanes);
   const int room = tiling.stages * tiling.stage_bytes();
@@ -114,6 +116,7 @@ __global__ void __maxnreg__(plan::kLossRegisters)
 
 void run(const OverlapLossBackward& args, const plan::LossPlan& plan, const Context& context,
          std::byte* /*workspace*/) {
+  if (plan.planes) return map_planes(args, plan, context);
   with_loss_kernel(args.problem, plan, [&](auto index, auto labels) {
     launch<loss_backward<decltype(index)::value, decltype(labels)::value>>(
         loss_launch(args.problem, plan), context, args, plan.tiling, LabelCodes(args.problem));

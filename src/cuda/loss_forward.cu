@@ -1,3 +1,4 @@
+#include "cuda/loss_planes.h"
 #include "cuda/loss_tiles.cuh"
 #include "cuda/merge_rows.cuh"
 #include "cuda/segments.cuh"
@@ -63,6 +64,7 @@ __global__ void __maxnreg__(plan::kLossRegisters)
                  const __grid_constant__ LossTiling tiling, const LabelCodes codes,
                  float4* partials) {
   using Slots = LossSlots<kVariant, kLabels>;
+  await_previous_kernel();
   let_next_kernel_start();
   const LossStream stream(problem, tiling);
   const Slots slots(problem.classes, tiling.lanes);
@@ -147,10 +149,14 @@ void run(const OverlapLossForward& args, const plan::LossPlan& plan, const Conte
          std::byte* workspace) {
   const OverlapLoss& problem = args.problem;
   auto* partials = reinterpret_cast<float4*>(workspace);
-  with_loss_kernel(problem, plan, [&](auto index, auto labels) {
-    launch<loss_forward<decltype(index)::value, decltype(labels)::value>>(
-        loss_launch(problem, plan), context, problem, plan.tiling, LabelCodes(problem), partials);
-  });
+  if (plan.planes) {
+    fold_planes(problem, plan, partials, context);
+  } else {
+    with_loss_kernel(problem, plan, [&](auto index, auto labels) {
+      launch<loss_forward<decltype(index)::value, decltype(labels)::value>>(
+          loss_launch(problem, plan), context, problem, plan.tiling, LabelCodes(problem), partials);
+    });
+  }
 
   const std::int64_t groups = OverlapMath::groups(problem);
   const bool reduces = problem.reduction != Reduction::none;
@@ -158,7 +164,7 @@ void run(const OverlapLossForward& args, const plan::LossPlan& plan, const Conte
   const Score score = {OverlapMath::Scoring(problem), args.sums, args.loss, losses};
   const Reduce reduce = {args.loss, OverlapMath::divisor(problem)};
   const std::int64_t rows = groups * problem.classes;
-  const auto count = static_cast<int>(problem.samples / groups * plan.tiling.pieces);
+  const auto count = static_cast<int>(problem.samples / groups * plan.pieces());
   if (plan.merges_once) {
     constexpr int kThreads = plan::kMaxLossThreads;
     const auto few = static_cast<int>(rows);
@@ -170,7 +176,8 @@ void run(const OverlapLossForward& args, const plan::LossPlan& plan, const Conte
                                     Segments::of(few, count, 1, kThreads),
                                     Segments::of(1, few, 1, kThreads), score, reduce);
   }
-  launch_merge_rows<Statistic>(partials, rows, count, score, plan.overlaps_launches, context);
+  launch_merge_rows<Statistic>(partials, rows, count, score, plan.overlaps_launches, context,
+                               !reduces);
   if (reduces)
     launch_merge_rows<Sums<1>>(losses, 1, static_cast<int>(rows), reduce, plan.overlaps_launches,
                                context);

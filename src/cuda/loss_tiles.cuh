@@ -293,7 +293,8 @@ using Targets = std::conditional_t<kLabels, Labels<Slots>, DenseTarget<Slots>>;
 inline Launch loss_launch(const OverlapLoss& problem, const plan::LossPlan& plan) {
   return {.grid = dim3(problem.samples * plan.tiling.pieces),
           .block = dim3(plan.threads),
-          .shared_bytes = plan.shared_bytes};
+          .shared_bytes = plan.shared_bytes,
+          .overlaps = plan.overlaps_launches};
 }
 
 }  // namespace foldnorm::cuda

@@ -10,9 +10,9 @@ namespace foldnorm::cuda {
 // Calls finish(row, total) in one thread for each row. `partials` is [row][count].
 template <class Statistic, class Finish>
 __global__ void __launch_bounds__(1024)
-    merge_rows(const float4* partials, std::int64_t rows, int count, Finish finish) {
+    merge_rows(const float4* partials, std::int64_t rows, int count, Finish finish, bool is_last) {
   constexpr int kInFlight = 4;
-  let_next_kernel_start();
+  if (!is_last) let_next_kernel_start();
   const std::int64_t row = std::int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const float4* own = partials + min(row, rows - 1) * count;
   await_previous_kernel();
@@ -34,14 +34,14 @@ __global__ void __launch_bounds__(1024)
 
 template <class Statistic, class Finish>
 void launch_merge_rows(const void* partials, std::int64_t rows, int count, Finish finish,
-                       bool overlaps, const Context& context) {
+                       bool overlaps, const Context& context, bool is_last = true) {
   const Geometry geometry = plan::merging(rows, count);
   launch<merge_rows<Statistic, Finish>>({.grid = dim3(geometry.row_blocks),
                                          .block = dim3(geometry.threads, geometry.teams),
                                          .shared_bytes = geometry.fold_bytes(),
                                          .overlaps = overlaps},
                                         context, static_cast<const float4*>(partials), rows, count,
-                                        finish);
+                                        finish, is_last);
 }
 
 }  // namespace foldnorm::cuda

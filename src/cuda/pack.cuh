@@ -1,4 +1,4 @@
-// Adjacent elements as raw 32-bit words, and their way to and from memory and float.
+// One element or adjacent ones as raw 32-bit words, and their way to and from memory and float.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -15,10 +15,16 @@ using plan::kWarp;
 template <DType D>
 inline constexpr int kPackElements = kPackBytes / kSizeOf<D>;
 
+template <DType D>
+__device__ __forceinline__ std::uint32_t load_bits(const void* from, int i) {
+  return static_cast<const std::conditional_t<kSizeOf<D> == 4, std::uint32_t, std::uint16_t>*>(
+      from)[i];
+}
+
 template <DType D, int N = kPackElements<D>>
 struct Pack {
   static constexpr int kBytes = N * kSizeOf<D>;
-  static constexpr int kWords = kBytes / 4;
+  static constexpr int kWords = (kBytes + 3) / 4;
   std::uint32_t word[kWords];
 
   __device__ __forceinline__ float operator[](int i) const {
@@ -50,10 +56,10 @@ struct Pack {
       if constexpr (D == DType::float32) {
         pack.word[i] = __float_as_uint(values[i]);
       } else if constexpr (D == DType::bfloat16) {
-        const __nv_bfloat162 pair = __floats2bfloat162_rn(values[2 * i], values[2 * i + 1]);
+        const __nv_bfloat162 pair = __floats2bfloat162_rn(values[2 * i], values[(2 * i + 1) % N]);
         pack.word[i] = reinterpret_cast<const std::uint32_t&>(pair);
       } else {
-        const __half2 pair = __floats2half2_rn(values[2 * i], values[2 * i + 1]);
+        const __half2 pair = __floats2half2_rn(values[2 * i], values[(2 * i + 1) % N]);
         pack.word[i] = reinterpret_cast<const std::uint32_t&>(pair);
       }
     }
@@ -70,7 +76,9 @@ struct Pack {
   // `from` is aligned to the pack's size, or to 16 bytes if that is less.
   static __device__ __forceinline__ Pack load(const void* from) {
     Pack pack;
-    if constexpr (kWords == 2) {
+    if constexpr (N == 1) {
+      pack.word[0] = load_bits<D>(from, 0);
+    } else if constexpr (kWords == 2) {
       const uint2 pair = *static_cast<const uint2*>(from);
       pack.word[0] = pair.x;
       pack.word[1] = pair.y;
@@ -117,7 +125,9 @@ struct Pack {
   }
 
   __device__ __forceinline__ void store(void* to) const {
-    if constexpr (kWords == 2) {
+    if constexpr (N == 1) {
+      store_element(to, 0);
+    } else if constexpr (kWords == 2) {
       *static_cast<uint2*>(to) = {word[0], word[1]};
     } else {
 #pragma unroll
@@ -144,12 +154,6 @@ struct Pack {
 };
 
 template <DType D>
-__device__ __forceinline__ std::uint32_t load_bits(const void* from, int i) {
-  return static_cast<const std::conditional_t<kSizeOf<D> == 4, std::uint32_t, std::uint16_t>*>(
-      from)[i];
-}
-
-template <DType D>
 __device__ __forceinline__ float load_element(const void* from, int i) {
   return Pack<D, 2>{{load_bits<D>(from, i)}}[0];
 }
@@ -163,6 +167,31 @@ __device__ __forceinline__ void store_element(void* to, std::int64_t i, float va
 __device__ __forceinline__ int misalignment(const void* pointer) {
   return static_cast<int>(reinterpret_cast<std::uintptr_t>(pointer) % kPackBytes);
 }
+
+// A pack at any element's address, as the two aligned ones around it. Both must be readable.
+template <DType D>
+struct StraddlingPack {
+  Pack<DType::float32, 8> around;
+
+  static __device__ __forceinline__ StraddlingPack load(const char* from) {
+    return {decltype(around)::load(from - misalignment(from))};
+  }
+
+  // `shift` is that address's misalignment.
+  [[nodiscard]] __device__ __forceinline__ Pack<D> shifted(int shift) const {
+    std::uint32_t words[6];
+#pragma unroll
+    for (int i = 0; i < 6; ++i) words[i] = (shift & 8) != 0 ? around.word[i + 2] : around.word[i];
+#pragma unroll
+    for (int i = 0; i < 5; ++i) words[i] = (shift & 4) != 0 ? words[i + 1] : words[i];
+    Pack<D> pack;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      pack.word[i] =
+          kSizeOf<D> == 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], 8 * shift);
+    return pack;
+  }
+};
 
 // Stores four values from index i, or only the first `left` if that is fewer.
 __device__ __forceinline__ void store_four(const Vector& to, std::int64_t i, const float* values,

@@ -69,8 +69,9 @@ StagedStep fold_split_rows(const Args& args, const plan::RowNormPlan& plan, cons
   auto* totals = reinterpret_cast<float4*>(workspace + plan.partials_bytes);
   const Geometry& geometry = step.pass.geometry;
   launch_merge_rows<Statistic>(workspace, args.rows, geometry.pieces * geometry.team_warps(),
-                               StoreTotal{totals}, plan.overlaps_launches, context);
-  return {plan.pass, Phase::map, plan.overlaps_launches, totals};
+                               StoreTotal{totals}, plan.overlaps_launches, context,
+                               /*is_last=*/false);
+  return {plan.pass, Phase::map, totals};
 }
 
 RowNormBackward without_input_gradient(RowNormBackward args) {
@@ -82,18 +83,23 @@ RowNormBackward without_input_gradient(RowNormBackward args) {
 // Runs a step that also gives the parameter gradients, if any are wanted.
 void run_with_gradients(const RowNormBackward& args, StagedStep step, const plan::RowNormPlan& plan,
                         const Context& context, std::byte* workspace) {
-  if (plan.gradients_bytes == 0) return launch_staged(args, step, context);
-  step.partial_gradients =
-      reinterpret_cast<float*>(workspace + plan.partials_bytes + plan.totals_bytes);
-  launch_staged(args, step, context);
+  if (plan.gradients_bytes > 0) {
+    step.partial_gradients =
+        reinterpret_cast<float*>(workspace + plan.partials_bytes + plan.totals_bytes);
+  }
+  if (step.pass.skeleton == plan::Skeleton::direct) {
+    launch_direct(args, step.pass, plan.column_blocks, step.partial_gradients, context);
+  } else {
+    launch_staged(args, step, context);
+  }
+  if (plan.gradients_bytes == 0) return;
   const int threads = plan.sum_lanes * plan.sum_depth;
   launch<sum_row_blocks>(
       {.grid = dim3(ceil_div(args.width, 4 * plan.sum_lanes), parameter_gradients(args)),
        .block = dim3(plan.sum_lanes, plan.sum_depth),
        .shared_bytes = threads / kWarp * plan.sum_lanes * kPackBytes,
-       .overlaps = plan.overlaps_launches && !step.pass.geometry.relayed},
-      context, static_cast<const float*>(step.partial_gradients),
-      static_cast<int>(step.pass.geometry.row_blocks), args.width,
+       .overlaps = step.pass.overlaps},
+      context, static_cast<const float*>(step.partial_gradients), plan.gradient_sets, args.width,
       args.grad_weight.data != nullptr ? args.grad_weight : args.grad_bias, args.grad_bias);
 }
 
@@ -127,8 +133,6 @@ void run(const RowNormForward& args, const plan::RowNormPlan& plan, const Contex
 
 void run(const RowNormBackward& args, const plan::RowNormPlan& plan, const Context& context,
          std::byte* workspace) {
-  if (plan.pass.skeleton == plan::Skeleton::direct)
-    return launch_direct(args, plan.pass, plan.column_blocks, context);
   if (!wants_input_gradient(args) || args.rows == 0) {
     RowNormBackward summing = without_input_gradient(args);
     summing.weight = {};

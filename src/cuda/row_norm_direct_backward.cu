@@ -1,21 +1,25 @@
-// The backward pass in one launch, for problems that L2 holds. Parameter gradients need no fold of
-// a row, so blocks of their own sum them straight down the columns, beside the rows' blocks.
+// The backward pass for problems that L2 holds. Parameter gradients need no fold of a row, so
+// blocks of their own sum them straight down the columns, beside the rows' blocks.
 #include "cuda/direct_rows.cuh"
 #include "cuda/row_norm_kernels.h"
+#include "cuda/segments.cuh"
 
 namespace foldnorm::cuda {
 namespace {
 
-template <class Math, DType D, DType P, int K>
+template <class Math, DType D, DType P, int K, int kLanes>
 __device__ __forceinline__ void input_gradient(const RowNormBackward& args, int packs,
-                                               float inverse_width, unsigned row_block) {
-  constexpr int N = kPackElements<D>;
-  const DirectRow<D, K> row(args.rows, args.width, packs, row_block);
-  Pack<D> input[K];
-  Pack<D> grad_output[K];
+                                               float inverse_width, unsigned row_block,
+                                               bool has_partials) {
+  constexpr int N = DirectRow<D, K, kLanes>::N;
+  const DirectRow<D, K, kLanes> row(args.rows, args.width, packs, row_block);
+  await_previous_kernel();
+  if (has_partials) let_next_kernel_start();
+  Pack<D, N> input[K];
+  Pack<D, N> grad_output[K];
   row.load(args.input, input);
   row.load(args.grad_output, grad_output);
-  const DirectParameter<P, D, K, true> weight(row, args.weight);
+  const DirectParameter<P, D, K, true, kLanes> weight(row, args.weight);
   const RowScale scale = Math::saved(args, row.index);
   TeamFold fold(shared_memory(), gridDim.y);
 
@@ -30,7 +34,7 @@ __device__ __forceinline__ void input_gradient(const RowNormBackward& args, int 
       g[k * N + j] = grad_output[k][j] * (weights[j] + offset);
     }
   });
-  Pack<D> grad_sum[K];
+  Pack<D, N> grad_sum[K];
   if (args.grad_sum.data != nullptr) row.load(args.grad_sum, grad_sum);
   const auto sums = fold(fold_gradient<Math>(row, z, g));
 
@@ -44,50 +48,87 @@ __device__ __forceinline__ void input_gradient(const RowNormBackward& args, int 
 #pragma unroll
       for (int j = 0; j < N; ++j) grad[j] += grad_sum[k][j];
     }
-    return Pack<D>::round(grad);
+    return Pack<D, N>::round(grad);
   });
 }
 
-// The block takes `lanes` packs of every row, and its threads share out the rows.
-template <class Math, DType D>
-__device__ __forceinline__ void parameter_gradients(const RowNormBackward& args, int lanes,
-                                                    unsigned tile) {
-  constexpr int N = kPackElements<D>;
-  constexpr int kRowsInFlight = 4;
+// A thread's columns of one row: a pack, or two single elements that are a warp apart.
+template <DType D, bool kSingles>
+struct Columns {
+  static constexpr int N = kSingles ? plan::kSingleColumns : kPackElements<D>;
+  Pack<D, kSingles ? 1 : N> packs[kSingles ? N : 1];
+
+  static __device__ __forceinline__ Columns load(const ConstRows& rows, int row, int column,
+                                                 int width) {
+    Columns own = {};
+    if constexpr (kSingles) {
+      // They cannot pay for address(). The plan sees to it that this is enough.
+      const int index = row * static_cast<int>(rows.stride) + column;
+      const char* first = static_cast<const char*>(rows.data) + std::int64_t{index} * kSizeOf<D>;
+      unrolled<N>([&](int j) {
+        if (j == 0 || column + j * kWarp < width)
+          own.packs[j] = Pack<D, 1>::load(first + j * kWarp * kSizeOf<D>);
+      });
+    } else {
+      own.packs[0] = Pack<D>::stream(address(rows, row, column, kSizeOf<D>));
+    }
+    return own;
+  }
+
+  __device__ __forceinline__ float operator[](int j) const {
+    return kSingles ? packs[kSingles ? j : 0][0] : packs[0][j];
+  }
+};
+
+// The block takes `lanes` threads' columns of some rows, and its threads share out those rows.
+template <class Math, DType D, bool kSingles>
+__device__ __forceinline__ void sum_columns(const RowNormBackward& args,
+                                            const plan::ColumnBlocks& blocks, unsigned block,
+                                            float* partials) {
+  using Own = Columns<D, kSingles>;
+  constexpr int N = Own::N;
+  constexpr int kRowsInFlight = kSingles ? 5 : 4;  // as registers allow
+  const auto width = static_cast<int>(args.width);
+  const int lanes = kSingles ? kWarp : blocks.lanes;
   const int threads = static_cast<int>(blockDim.x * blockDim.y);
   const int thread = static_cast<int>(threadIdx.y * blockDim.x + threadIdx.x);
   const int lane_bits = log2_of(lanes);
   const int lane = thread & (lanes - 1);
-  const int row_step = threads >> lane_bits;
-  const std::int64_t tile_first = std::int64_t{tile} * lanes * N;
-  const std::int64_t column = tile_first + lane * N;
+  const int row_block = block / blocks.by_across;
+  const int row_step = (threads >> lane_bits) * blocks.down;
+  const int tile_first = (block - row_block * blocks.across) * lanes * N;
+  const int column = tile_first + lane * (kSingles ? 1 : N);
   const bool for_weight = args.grad_weight.data != nullptr;
+  await_previous_kernel();
+  if (partials != nullptr) let_next_kernel_start();
+  if (row_block >= blocks.down) return;
 
   float sums[2 * N] = {};  // the weight's, then the bias's
-  const std::int64_t rows = column < args.width ? args.rows : 0;
-  for (std::int64_t first = thread >> lane_bits; first < rows; first += kRowsInFlight * row_step) {
-    Pack<D> input[kRowsInFlight];
-    Pack<D> grad[kRowsInFlight];
+  const int rows = column < args.width ? static_cast<int>(args.rows) : 0;
+#pragma unroll 1
+  for (int first = (row_block * threads + thread) >> lane_bits; first < rows;
+       first += kRowsInFlight * row_step) {
+    Own input[kRowsInFlight];
+    Own grad[kRowsInFlight];
     RowScale scale[kRowsInFlight];
-#pragma unroll
-    for (int r = 0; r < kRowsInFlight; ++r) {
-      const std::int64_t row = first + r * row_step;
-      if (row >= rows) continue;
-      grad[r] = Pack<D>::stream(address(args.grad_output, row, column, kSizeOf<D>));
-      if (!for_weight) continue;
-      input[r] = Pack<D>::stream(address(args.input, row, column, kSizeOf<D>));
-      scale[r] = Math::saved(args, row);
+    // A load of the last row again is cheaper than a branch.
+    const auto row = [&](int r) { return min(first + r * row_step, rows - 1); };
+    unrolled<kRowsInFlight>(
+        [&](int r) { grad[r] = Own::load(args.grad_output, row(r), column, width); });
+    if (for_weight) {
+      unrolled<kRowsInFlight>([&](int r) {
+        input[r] = Own::load(args.input, row(r), column, width);
+        scale[r] = Math::saved(args, row(r));
+      });
     }
-#pragma unroll
-    for (int r = 0; r < kRowsInFlight; ++r) {
-      if (first + r * row_step >= rows) continue;
-#pragma unroll
-      for (int j = 0; j < N; ++j) {
+    unrolled<kRowsInFlight>([&](int r) {
+      if (first + r * row_step >= rows) return;
+      unrolled<N>([&](int j) {
         if (for_weight)
           sums[j] = multiply_add(grad[r][j], Math::normalize(input[r][j], scale[r]), sums[j]);
         sums[N + j] += grad[r][j];
-      }
-    }
+      });
+    });
   }
 
 #pragma unroll 1
@@ -100,44 +141,60 @@ __device__ __forceinline__ void parameter_gradients(const RowNormBackward& args,
   const int layer_bits = max(lane_bits, log2_of(kWarp));
   auto* by_layer = reinterpret_cast<float*>(shared_memory());  // [layer][parameter][column]
   if (thread % kWarp < lanes) {
-    float* own = by_layer + (thread >> layer_bits) * 2 * columns + lane * N;
-    Pack<DType::float32, N>::round(sums).store(own);
-    Pack<DType::float32, N>::round(sums + N).store(own + columns);
+    float* own = by_layer + (thread >> layer_bits) * 2 * columns + (column - tile_first);
+    if constexpr (kSingles) {
+      unrolled<2 * N>([&](int j) { own[j * kWarp] = sums[j]; });
+    } else {
+      Pack<DType::float32, N>::round(sums).store(own);
+      Pack<DType::float32, N>::round(sums + N).store(own + columns);
+    }
   }
   __syncthreads();
 #pragma unroll 1
   for (int i = 4 * thread; i < 2 * columns; i += 4 * threads) {
-    const Vector& to = i < columns ? args.grad_weight : args.grad_bias;
-    const std::int64_t at = tile_first + (i & (columns - 1));
+    Vector to = i < columns ? args.grad_weight : args.grad_bias;
+    const int at = tile_first + (i & (columns - 1));
     if (to.data == nullptr || at >= args.width) continue;
-    store_four(to, at, sum_layers(by_layer + i, threads >> layer_bits, 2 * columns).value, 4);
+    if (partials != nullptr) {
+      const int parameter = i >= columns && for_weight ? 1 : 0;
+      to = {partials + (parameter * blocks.down + row_block) * plan::partial_pitch(args.width),
+            DType::float32};
+    }
+    store_four(to, at, sum_layers(by_layer + i, threads >> layer_bits, 2 * columns).value,
+               kSingles ? width - at : 4);
   }
 }
 
 // The column blocks come first in the grid, since they take longest.
-template <class Math, DType D, DType P, int K, int kMaxThreads>
+template <class Math, DType D, DType P, int K, int kLanes, int kMaxThreads>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     direct_backward(const __grid_constant__ RowNormBackward args, int packs, float inverse_width,
-                    int column_clusters, int column_lanes) {
+                    int column_clusters, const __grid_constant__ plan::ColumnBlocks blocks,
+                    float* partials) {
   if (blockIdx.x < column_clusters) {
-    parameter_gradients<Math, D>(args, column_lanes, blockIdx.x * gridDim.y + blockIdx.y);
+    sum_columns<Math, D, kLanes != 0>(args, blocks, blockIdx.x * gridDim.y + blockIdx.y, partials);
   } else {
-    input_gradient<Math, D, P, K>(args, packs, inverse_width, blockIdx.x - column_clusters);
+    input_gradient<Math, D, P, K, kLanes>(args, packs, inverse_width, blockIdx.x - column_clusters,
+                                          partials != nullptr);
   }
 }
 
 }  // namespace
 
 void launch_direct(const RowNormBackward& args, const plan::RowPass& pass,
-                   plan::ColumnBlocks column_blocks, const Context& context) {
-  with_direct_kernel<plan::kDirectBackward.size()>(
-      args, pass, [&](auto math, auto data, auto parameters, auto index) {
-        constexpr plan::Variant kVariant = plan::kDirectBackward[decltype(index)::value];
+                   const plan::ColumnBlocks& blocks, float* partial_gradients,
+                   const Context& context) {
+  with_packs_or_singles<plan::kDirectBackward.size()>(
+      args, pass, [&](auto math, auto data, auto parameters, auto index, auto singles) {
+        constexpr bool kSingles = decltype(singles)::value;
+        constexpr plan::Variant kVariant =
+            (kSingles ? plan::kSinglesVariants.data()
+                      : plan::kDirectBackward.data())[decltype(index)::value];
         launch<direct_backward<decltype(math), decltype(data)::value, decltype(parameters)::value,
-                               kVariant.holds, kVariant.max_threads>>(
-            direct_launch(pass, column_blocks.count), context, args, pass.geometry.packs,
-            inverse_of(args.width), column_blocks.count / pass.geometry.pieces,
-            column_blocks.lanes);
+                               kVariant.holds, kSingles ? plan::lanes_of_singles(kVariant) : 0,
+                               kVariant.max_threads>>(
+            direct_launch(pass, blocks.count), context, args, pass.geometry.packs,
+            inverse_of(args.width), blocks.count / pass.geometry.pieces, blocks, partial_gradients);
       });
 }
 

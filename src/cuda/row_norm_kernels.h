@@ -16,7 +16,6 @@ enum class Phase : std::uint8_t {
 struct StagedStep {
   plan::RowPass pass;
   Phase phase = Phase::whole;
-  bool overlaps = false;  // with the call's previous kernel
   void* statistics = nullptr;
   // [parameter][row block][column], if there are several blocks
   float* partial_gradients = nullptr;
@@ -24,7 +23,8 @@ struct StagedStep {
 
 void launch_direct(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
 void launch_direct(const RowNormBackward& args, const plan::RowPass& pass,
-                   plan::ColumnBlocks column_blocks, const Context& context);
+                   const plan::ColumnBlocks& blocks, float* partial_gradients,
+                   const Context& context);
 void launch_even(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
 void launch_widening(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
 void launch_shifted(const RowNormForward& args, const plan::RowPass& pass, const Context& context);

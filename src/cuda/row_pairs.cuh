@@ -14,21 +14,29 @@ __global__ void __launch_bounds__(plan::kMaxStreamedThreads)
     streamed_forward(const __grid_constant__ TanimotoForward args, int pieces, int piece_width,
                      int cluster, float4* partials) {
   using Statistic = typename Op::template Statistic<>;
-  if (partials != nullptr) let_next_kernel_start();
   const StreamedPiece own(blockIdx.x, pieces, piece_width, args.width);
+  await_previous_kernel();
+  if (partials != nullptr) let_next_kernel_start();
   TeamFold fold(shared_memory(), cluster);
   Statistic sums = {};
   if (own.row < args.rows) {
     const char* x = address(args.x, own.row, own.first, kSizeOf<D>);
     const char* y = address(args.y, own.row, own.first, kSizeOf<D>);
-    own.visit<D, K, kKeep>(
-        x, y, misalignment(x) == misalignment(y), [] {},
-        [&](int /*i*/, const Pack<D>& xs, const Pack<D>& ys) {
-          Statistic of_pack = {};
-          xs.for_each(0, [&](int j, float value) { Op::add(of_pack, value, ys[j]); });
-          sums = merge(sums, of_pack);
-        },
-        [&](int /*i*/, float x_value, float y_value) { Op::add(sums, x_value, y_value); });
+    const auto add_pack = [&](int /*i*/, const Pack<D>& xs, const Pack<D>& ys) {
+      Statistic of_pack = {};
+      xs.for_each(0, [&](int j, float value) { Op::add(of_pack, value, ys[j]); });
+      sums = merge(sums, of_pack);
+    };
+    const auto add_element = [&](int /*i*/, float x_value, float y_value) {
+      Op::add(sums, x_value, y_value);
+    };
+    const bool in_step = misalignment(x) == misalignment(y);
+    // Only the kernel for long rows has the registers to shift.
+    if (K == plan::kStreamedPacks.back() && !in_step) [[unlikely]] {
+      own.visit_shifting<D>(x, y, add_pack, add_element);
+    } else {
+      own.visit<D, K, kKeep>(x, y, in_step, [] {}, add_pack, add_element);
+    }
   }
   sums = cluster > 1 ? fold(sums) : fold_to_first_thread(sums, shared_memory());
   if (threadIdx.x != 0 || own.row >= args.rows) return;
@@ -45,6 +53,7 @@ __global__ void __launch_bounds__(plan::kMaxStreamedThreads)
                       bool reversed) {
   const StreamedPiece own(reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x, pieces, piece_width,
                           args.width);
+  await_previous_kernel();
   if (own.row >= args.rows) return;
   const char* x = address(args.x, own.row, own.first, kSizeOf<D>);
   const char* y = address(args.y, own.row, own.first, kSizeOf<D>);
@@ -93,7 +102,7 @@ void run_pairs(const TanimotoForward& args, const plan::TanimotoPlan& plan, cons
                std::byte* workspace) {
   if (plan.tiles) return launch_tiled<Op>(args, plan, context);
   const Geometry& geometry = plan.geometry;
-  Launch shape = streamed_launch(geometry);
+  Launch shape = streamed_launch(geometry, plan.overlaps_launches);
   shape.shared_bytes = geometry.fold_bytes();
   auto* partials = geometry.split() ? reinterpret_cast<float4*>(workspace) : nullptr;
   with_streamed_variant(args.x.dtype, plan, [&](auto tag, auto packs) {
@@ -117,8 +126,8 @@ void run_pairs(const TanimotoBackward& args, const plan::TanimotoPlan& plan, con
   if (plan.tiles) return launch_tiled<Op>(args, plan, context);
   with_streamed_variant(args.x.dtype, plan, [&](auto tag, auto packs) {
     launch<streamed_backward<Op, decltype(tag)::value, decltype(packs)::value>>(
-        streamed_launch(plan.geometry), context, args, plan.geometry.pieces, plan.piece_width,
-        plan.reversed);
+        streamed_launch(plan.geometry, plan.overlaps_launches), context, args, plan.geometry.pieces,
+        plan.piece_width, plan.reversed);
   });
 }
 

@@ -107,8 +107,8 @@ struct alignas(sizeof(Entry) <= 8 ? 8 : 16) Partial {
 template <class Entry, class Finish>
 __global__ void __launch_bounds__(1024)
     merge_partials(const Partial<Entry>* partials, const __grid_constant__ plan::MergePlan plan,
-                   const __grid_constant__ Finish finish) {
-  let_next_kernel_start();
+                   const __grid_constant__ Finish finish, bool is_last) {
+  if (!is_last) let_next_kernel_start();
   const int which = blockIdx.x < plan.jobs[0].blocks ? 0 : 1;
   const plan::MergeJob& job = plan.jobs[which];
   const Segments& table = job.table;
@@ -141,14 +141,14 @@ __global__ void __launch_bounds__(1024)
 
 template <class Entry, class Finish>
 void launch_merge(const Partial<Entry>* partials, const plan::MergePlan& plan, Finish finish,
-                  bool overlaps, const Context& context) {
+                  bool overlaps, const Context& context, bool is_last = true) {
   if (plan.blocks() == 0) return;
   launch<merge_partials<Entry, Finish>>(
       {.grid = dim3(plan.blocks()),
        .block = dim3(plan.threads),
        .shared_bytes = std::max(plan.jobs[0].table.bytes(), plan.jobs[1].table.bytes()),
        .overlaps = overlaps},
-      context, partials, plan, finish);
+      context, partials, plan, finish, is_last);
 }
 
 }  // namespace foldnorm::cuda

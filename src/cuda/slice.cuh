@@ -14,9 +14,13 @@ template <int N, int K, int kSums, class Add, class HasPack>
 __device__ __forceinline__ Sums<kSums> sum_packs(Add add, HasPack has_pack) {
   Sums<kSums> total = {};
   unrolled<K>([&](int k) {
-    Sums<kSums> part = {};
-    unrolled<N>([&](int j) { add(part, k * N + j); });
-    if (has_pack(k)) total = merge(total, part);
+    if constexpr (N == 1) {
+      if (has_pack(k)) add(total, k);
+    } else {
+      Sums<kSums> part = {};
+      unrolled<N>([&](int j) { add(part, k * N + j); });
+      if (has_pack(k)) total = merge(total, part);
+    }
   });
   return total;
 }
@@ -32,12 +36,13 @@ struct PackSlice {
   int step;      // columns from one pack to the next
   int count = 0;
 
-  __device__ __forceinline__ PackSlice(Column width, int packs, unsigned piece) {
+  __device__ __forceinline__ PackSlice(Column width, int packs, unsigned piece,
+                                       int lanes = team_lanes()) {
     const Column warp_first = static_cast<Column>(piece) * blockDim.x + threadIdx.x / kWarp * kWarp;
     first = computed_once<Column>((warp_first * packs + threadIdx.x % kWarp) * N);
-    step = team_lanes() * N;
+    step = lanes * N;
     const auto left = static_cast<int>(min(width - first, static_cast<Column>(packs * step)));
-    count = computed_once(max(left + step - 1, 0) >> log2_of(team_lanes()) & -N);
+    count = computed_once(max(left + step - 1, 0) >> log2_of(lanes) & -N);
   }
 
   // Columns from the first element of the thread's lane 0 to its own.

@@ -45,8 +45,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   using Statistic = typename Op::Statistic;
   const plan::RowPass& pass = step.pass;
   const plan::Staging& staging = pass.staging;
-  let_next_kernel_start();
-  if (step.overlaps) await_previous_kernel();
+  await_previous_kernel();
+  if (step.phase == Phase::fold || step.partial_gradients != nullptr) let_next_kernel_start();
 
   const unsigned piece = own_piece(pass);
   const typename Op::Stager::Slice slice(args.width, pass.geometry.packs, piece);
@@ -129,7 +129,7 @@ void launch_staged_rows(const Args& args, const StagedStep& step, const Context&
                         .block = dim3(geometry.threads, geometry.teams),
                         .cluster = dim3(geometry.cluster),
                         .shared_bytes = pass.shared_bytes,
-                        .overlaps = step.overlaps,
+                        .overlaps = pass.overlaps,
                         .all_at_once = geometry.relayed};
   const std::int64_t rows_in_turn = geometry.row_blocks * geometry.teams;
   const auto turns = static_cast<int>(ceil_div(args.rows, rows_in_turn));

@@ -43,16 +43,39 @@ struct StreamedPiece {
                        : Pack<D>::scan(from + i * kSizeOf<D>);
         },
         a, b, loaded, on_pack);
+    visit_edges<D>(a, b, head, body, loaded, on_element);
+  }
 
+  // The same for pieces that are out of step, and only read. The body keeps a pack away from both
+  // ends, so that what is loaded around it lies inside.
+  template <DType D, class OnPack, class OnElement>
+  __device__ __forceinline__ void visit_shifting(const char* a, const char* b, OnPack on_pack,
+                                                 OnElement on_element) const {
+    constexpr int N = kPackElements<D>;
+    const int head = min(N, length);
+    const int body = max(length - 2 * N, 0) & -N;
+    sweep<2>(
+        head + threadIdx.x * N, blockDim.x * N, head + body,
+        [](const char* from, int i) { return StraddlingPack<D>::load(from + i * kSizeOf<D>); }, a,
+        b, [] {},
+        [&](int i, const StraddlingPack<D>& from_a, const StraddlingPack<D>& from_b) {
+          on_pack(i, from_a.shifted(misalignment(a)), from_b.shifted(misalignment(b)));
+        });
+    visit_edges<D>(a, b, head, body, [] {}, on_element);
+  }
+
+ private:
+  template <DType D, class Loaded, class OnElement>
+  __device__ __forceinline__ void visit_edges(const char* a, const char* b, int head, int body,
+                                              Loaded loaded, OnElement on_element) const {
     const auto skip_body = [&](int edge) { return edge < head ? edge : edge + body; };
     sweep<4>(
-        thread, threads, length - body,
+        threadIdx.x, blockDim.x, length - body,
         [&](const char* from, int edge) { return load_element<D>(from, skip_body(edge)); }, a, b,
         loaded,
         [&](int edge, float from_a, float from_b) { on_element(skip_body(edge), from_a, from_b); });
   }
 
- private:
   // For i from `first` by `step` below `end`, with K loads of each input in flight.
   template <int K, class Load, class Loaded, class Use>
   static __device__ __forceinline__ void sweep(int first, int step, int end, Load load,
@@ -77,10 +100,11 @@ struct StreamedPiece {
   }
 };
 
-inline Launch streamed_launch(const Geometry& geometry) {
+inline Launch streamed_launch(const Geometry& geometry, bool overlaps) {
   return {.grid = dim3(geometry.row_blocks * geometry.pieces),
           .block = dim3(geometry.threads, geometry.teams),
-          .cluster = dim3(geometry.cluster)};
+          .cluster = dim3(geometry.cluster),
+          .overlaps = overlaps};
 }
 
 }  // namespace foldnorm::cuda

@@ -46,8 +46,9 @@ template <DType X, DType Y, int N, bool kRepeats>
 __global__ void __launch_bounds__(plan::kMaxColumnThreads, 4)
     column_forward(const __grid_constant__ ColumnTanimotoForward args,
                    const __grid_constant__ plan::ColumnGrid grid, float4* partials) {
-  if (partials != nullptr) let_next_kernel_start();
   const ColumnWalk<N> walk(grid, blockIdx.x, args.length);
+  await_previous_kernel();
+  if (partials != nullptr) let_next_kernel_start();
   Statistic sums[N] = {};
   walk.template visit<Run<X, N, kRepeats>, Run<Y, N>, kInFlight<Y, N>>(
       args.x, args.y, [](const auto&, const auto&) {},
@@ -74,6 +75,7 @@ __global__ void __launch_bounds__(plan::kMaxColumnThreads, 3)
   Walker grad_x = walk.along(args.grad_x);
   Walker grad_y = walk.along(args.grad_y);
   Tanimoto::Slopes<> slopes[N];
+  await_previous_kernel();
   walk.template visit<Run<D, N, kRepeats>, Run<D, N>, kInFlight<D, N>>(
       args.x, args.y,
       [&](const auto& xs, const auto& ys) {

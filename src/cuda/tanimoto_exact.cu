@@ -147,6 +147,7 @@ template <DType D, int K>
 __global__ void __launch_bounds__(plan::kMaxExactThreads, 2)
     sum_lines(const __grid_constant__ TanimotoForward args, const __grid_constant__ ExactPart part,
               float4* partials, const __grid_constant__ Finish finish) {
+  await_previous_kernel();
   if (partials != nullptr) let_next_kernel_start();
   const unsigned own = blockIdx.x * blockDim.y + threadIdx.y;
   const unsigned row = partials == nullptr ? own : own / part.lines_in_row();
@@ -190,12 +191,13 @@ __global__ void __launch_bounds__(plan::kMaxExactThreads)
   if (threadIdx.x == 0 && row < rows) finish(row, total);
 }
 
-Launch launch_of_teams(unsigned teams, unsigned threads, unsigned block_threads) {
+Launch launch_of_teams(unsigned teams, unsigned threads, unsigned block_threads, bool overlaps) {
   const unsigned in_block = std::max(1U, block_threads / threads);
   return {
       .grid = dim3(ceil_div(teams, in_block)),
       .block = dim3(threads, in_block),
-      .shared_bytes = threads > kWarp ? static_cast<int>(threads * in_block * sizeof(float4)) : 0};
+      .shared_bytes = threads > kWarp ? static_cast<int>(threads * in_block * sizeof(float4)) : 0,
+      .overlaps = overlaps};
 }
 
 }  // namespace
@@ -213,15 +215,15 @@ void run(const ExactTanimotoForward& exact, const plan::ExactPlan& plan, const C
         launch<sum_lines<decltype(tag)::value, plan::kExactVectors[decltype(index)::value]>>(
             launch_of_teams(part.rows * part.lines_in_row(),
                             part.in_vectors ? part.lanes : ceil_div(part.lanes, 4),
-                            plan.block_threads),
+                            plan.block_threads, plan.overlaps_launches),
             context, args, part, partials, finish);
       });
     });
     if (partials == nullptr) continue;
     // A warp to a block, since one multiprocessor is slow at so many scattered loads.
-    Launch shape = launch_of_teams(
-        part.rows, std::min(std::bit_ceil(part.blocks), part.lanes * part.lines), kWarp);
-    shape.overlaps = plan.overlaps_launches;
+    const Launch shape =
+        launch_of_teams(part.rows, std::min(std::bit_ceil(part.blocks), part.lanes * part.lines),
+                        kWarp, plan.overlaps_launches);
     launch<merge_lines>(shape, context, static_cast<const float4*>(partials), part.rows, part.lines,
                         part.blocks, finish);
   }

@@ -24,6 +24,7 @@ struct TiledPair {
         skew(tiles.skew),
         x(tile(tiles.x, 0)),
         y(tile(tiles.y, tiles.x.shared_bytes)) {
+    await_previous_kernel();
     x.start_loading(rows);
     y.start_loading(rows);
     close_copy_group();
@@ -110,7 +111,8 @@ inline Launch tiled_launch(const plan::TanimotoPlan& plan) {
   const Geometry& geometry = plan.geometry;
   return {.grid = dim3(geometry.row_blocks),
           .block = dim3(geometry.threads, geometry.teams),
-          .shared_bytes = plan.tiles->shared_bytes() + geometry.fold_bytes()};
+          .shared_bytes = plan.tiles->shared_bytes() + geometry.fold_bytes(),
+          .overlaps = plan.overlaps_launches};
 }
 
 template <class Op>

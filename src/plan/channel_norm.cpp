@@ -15,6 +15,10 @@ constexpr std::int64_t kTileBytes = 32 << 10;
 constexpr std::int64_t kLeastTileBytes = 8 << 10;
 // Of one channel in a tile. Shorter segments waste much of the sectors at their ends.
 constexpr int kSegmentBytes = 64;
+constexpr int kSectorBytes = 32;
+// Up to this input and these channels, blocks of half the size are a tenth quicker.
+constexpr std::int64_t kSmallBytes = 6 << 20;
+constexpr int kFewChannels = 96;
 // With fewer elements, a thread's own setup is most of its work.
 constexpr std::int64_t kFewestForThread = 20;
 constexpr int kPairBytes = 2 * sizeof(float);
@@ -62,6 +66,48 @@ void lay_out(const ChannelTraffic& traffic, int positions, int threads, ChannelP
                   room(is_backward ? problem.channels * kPairBytes : 0)};
 }
 
+struct BlockSize {
+  std::int64_t tile_bytes;
+  std::int64_t threads;
+};
+
+BlockSize choose_block(const ChannelTraffic& traffic, std::int64_t position_bytes, const Card& card,
+                       const Forced& forced) {
+  const ChannelNorm& problem = traffic.problem;
+  const int size = size_of(problem.input.dtype);
+  const bool is_backward = traffic.incoming.data != nullptr;
+  const std::int64_t sample_bytes = position_bytes * problem.positions;
+  const std::int64_t input_bytes = problem.samples * problem.channels * problem.positions * size;
+  const std::int64_t least_bytes = position_bytes * kSegmentBytes / size;
+  // Small problems get small tiles, so that they reach every multiprocessor.
+  BlockSize block = {std::clamp(sample_bytes * problem.samples / (2 * card.multiprocessors),
+                                kLeastTileBytes, kTileBytes),
+                     kThreads};
+  if (input_bytes <= kSmallBytes && problem.channels <= kFewChannels) {
+    block = {std::min(block.tile_bytes, kLeastTileBytes * (is_backward ? 2 : 1)), kThreads / 2};
+  }
+  // Segments that start within a sector waste one each, so long ones are up to a fifth quicker.
+  // The 16-bit backward pass is bound by instructions instead.
+  if (input_bytes > kSmallBytes && problem.positions * size % kSectorBytes != 0 &&
+      4 * least_bytes >= kTileBytes && (!is_backward || size == 4) &&
+      sample_bytes > 2 * kTileBytes && card.shared_bytes > 6 * kTileBytes) {
+    block = {2 * kTileBytes, 2 * kThreads};
+  }
+  block.tile_bytes = std::max(block.tile_bytes, least_bytes);
+  // Short planes are one run of memory only if they are taken whole, which is a third quicker.
+  if (problem.positions * size <= 2 * kSegmentBytes && sample_bytes <= card.shared_bytes / 3 &&
+      problem.samples >= card.multiprocessors)
+    block.tile_bytes = std::max(block.tile_bytes, sample_bytes);
+  if (forced.tile) block.tile_bytes = *forced.tile << 10;
+  if (block.tile_bytes > 2 * kTileBytes) block.threads = 2 * kThreads;
+  if (problem.samples >= 4 * card.multiprocessors) {
+    block.threads =
+        std::min(block.threads,
+                 round_up(ceil_div(problem.channels * problem.positions, kFewestForThread), kWarp));
+  }
+  return block;
+}
+
 ChannelPlan plan_tiles(const ChannelTraffic& traffic, const Card& card, const Forced& forced) {
   const ChannelNorm& problem = traffic.problem;
   require(problem.channels <= most_norm_channels(card), "too many channels for this card");
@@ -72,23 +118,7 @@ ChannelPlan plan_tiles(const ChannelTraffic& traffic, const Card& card, const Fo
   const int size = size_of(problem.input.dtype);
   const std::int64_t position_bytes =
       problem.channels * (size + (traffic.incoming.data ? size_of(traffic.incoming.dtype) : 0));
-  // Small problems get small tiles, so that they reach every multiprocessor.
-  const std::int64_t sample_bytes = position_bytes * problem.positions;
-  std::int64_t tile_bytes =
-      std::max(std::clamp(sample_bytes * problem.samples / (2 * card.multiprocessors),
-                          kLeastTileBytes, kTileBytes),
-               position_bytes * kSegmentBytes / size);
-  // Short planes are one run of memory only if they are taken whole, which is a third quicker.
-  if (problem.positions * size <= 2 * kSegmentBytes && sample_bytes <= card.shared_bytes / 3 &&
-      problem.samples >= card.multiprocessors)
-    tile_bytes = std::max(tile_bytes, sample_bytes);
-  if (forced.tile) tile_bytes = *forced.tile << 10;
-  std::int64_t most_threads = tile_bytes > 2 * kTileBytes ? 2 * kThreads : kThreads;
-  if (problem.samples >= 4 * card.multiprocessors) {
-    most_threads =
-        std::min(most_threads,
-                 round_up(ceil_div(problem.channels * problem.positions, kFewestForThread), kWarp));
-  }
+  const auto [tile_bytes, most_threads] = choose_block(traffic, position_bytes, card, forced);
   const int threads = forced.threads.value_or(static_cast<int>(most_threads));
   require(threads <= kMaxChannelThreads, "too many threads for this kernel");
 
@@ -97,9 +127,9 @@ ChannelPlan plan_tiles(const ChannelTraffic& traffic, const Card& card, const Fo
        ; most /= 2) {
     // Tiles start on sectors, if they are long enough and the planes do.
     const bool on_sectors =
-        problem.positions * size % (kSegmentBytes / 2) == 0 || problem.positions > 4 * most;
+        problem.positions * size % kSectorBytes == 0 || problem.positions > 4 * most;
     const int multiple =
-        on_sectors && most >= kSegmentBytes / size ? kSegmentBytes / 2 / size : plan.run;
+        on_sectors && most >= kSegmentBytes / size ? kSectorBytes / size : plan.run;
     const std::int64_t tiles = ceil_div(problem.positions, most / multiple * multiple);
     lay_out(traffic,
             static_cast<int>(std::min(round_up(ceil_div(problem.positions, tiles), multiple),

@@ -2,6 +2,7 @@
 #include "plan/column_tanimoto.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 
 namespace foldnorm::plan {
@@ -10,6 +11,8 @@ namespace {
 // Rows for one thread. Fewer do not pay for its fold or its slopes, and more cost accuracy.
 constexpr std::int64_t kFewRows = 8;
 constexpr std::int64_t kManyRows = 256;
+// Rows in a piece of a query's gradient, whose slopes wait in shared memory.
+constexpr std::int64_t kMostSharedSlopes = 2048;
 // Taking rows together needs a second kernel, and several times the partial sums.
 constexpr std::int64_t kShortestTogether = 256;
 constexpr std::int64_t kWidestTogether = 1 << 20;
@@ -53,9 +56,16 @@ int rows_together(const Args& args) {
   return helps && takes_runs(with_rows_together(args, together)) ? together : 1;
 }
 
-// `waves` is how many times the threads should fill the card.
+// How finely the columns' length is shared out, for runs and for single columns.
+struct Spread {
+  int waves;  // how many times the threads should fill the card
+  std::int64_t few_rows = kFewRows;
+  bool sums = false;  // so that pieces need a second kernel
+};
+
 template <class Args>
-ColumnPlan lay_out(const Args& given, int waves, const Card& card, const Forced& forced) {
+ColumnPlan lay_out(const Args& given, Spread of_runs, Spread of_singles, const Card& card,
+                   const Forced& forced) {
   const int together = forced.general == 1 ? 1 : rows_together(given);
   const Args args = with_rows_together(given, together);
   ColumnPlan plan = {
@@ -67,13 +77,22 @@ ColumnPlan lay_out(const Args& given, int waves, const Card& card, const Forced&
   grid.runs = args.batches * grid.runs_in_batch;
 
   const std::int64_t length = std::max<std::int64_t>(args.length, 1);
-  const std::int64_t filling = std::int64_t{card.multiprocessors} * 1024 *
-                               forced.waves.value_or(waves * kColumnRun / plan.run);
-  const std::int64_t down =
-      std::clamp(filling / grid.runs, ceil_div(length, kManyRows), ceil_div(length, kFewRows));
+  const Spread spread = plan.run > 1 ? of_runs : of_singles;
+  const std::int64_t filling =
+      std::int64_t{card.multiprocessors} * 1024 * forced.waves.value_or(spread.waves);
+  std::int64_t down = std::clamp(filling / grid.runs, ceil_div(length, kManyRows),
+                                 ceil_div(length, spread.few_rows));
   // A warp reads along one row. If those are short, it goes on into the next ones.
-  const std::int64_t least_lanes = grid.runs_in_batch < 2 * kWarp ? grid.runs_in_batch : kWarp;
-  const std::int64_t depth = std::min(down, kMaxColumnThreads / least_lanes);
+  std::int64_t least_lanes = grid.runs_in_batch < 2 * kWarp ? grid.runs_in_batch : kWarp;
+  // Narrow and deep blocks are a tenth quicker than pieces, if there are enough for the card.
+  constexpr int kNarrow = kWarp / 2;
+  if (spread.sums && plan.run > 1 && grid.runs_in_batch >= kNarrow && down >= kNarrow &&
+      length <= kNarrow * kManyRows && 2 * grid.runs >= 3 * kNarrow * card.multiprocessors) {
+    least_lanes = down = kNarrow;
+  }
+  std::int64_t depth = std::min(down, kMaxColumnThreads / least_lanes);
+  // Rounding up would spill into another wave.
+  if (spread.sums && least_lanes == kWarp) depth = std::bit_floor<std::uint64_t>(depth);
   plan.lanes = forced.lanes.value_or(
       static_cast<int>(kMaxColumnThreads / depth / least_lanes * least_lanes));
   plan.depth = forced.threads.value_or(
@@ -99,22 +118,32 @@ ColumnPlan make_plan(const QueryTanimotoBackward& args, const Card& card, const 
     columns.width = ceil_div(columns.width, kColumnRun);
     own.general = 1;
   }
-  ColumnPlan plan = lay_out(columns, own.general == 1 ? 1 : 2, card, own);
+  ColumnPlan plan = lay_out(columns, {2}, {4}, card, own);
+  ColumnGrid& grid = plan.grid;
+  if (plan.run == 1) grid.runs = grid.runs_in_batch = round_up(grid.runs, plan.lanes);
+  if (grid.piece_length > kMostSharedSlopes) {
+    grid.piece_length = kMostSharedSlopes / plan.depth * plan.depth;
+    grid.pieces = static_cast<int>(ceil_div(columns.length, grid.piece_length));
+    require(plan.blocks() <= std::numeric_limits<std::int32_t>::max(),
+            "too many blocks for one grid");
+  }
   if (plan.grid.pieces > 1)
     plan.partials_bytes = args.problem.width * plan.grid.pieces * kStatisticBytes;
   return plan;
 }
 
 ColumnPlan make_plan(const ColumnTanimotoForward& args, const Card& card, const Forced& forced) {
-  ColumnPlan plan = lay_out(args, 1, card, forced);
+  ColumnPlan plan = lay_out(args, {1, kFewRows, true}, {1, kFewRows, true}, card, forced);
   if (plan.grid.partials() > 1)
     plan.partials_bytes = args.batches * args.width * plan.grid.partials() * kStatisticBytes;
   return plan;
 }
 
 ColumnPlan make_plan(const ColumnTanimotoBackward& args, const Card& card, const Forced& forced) {
-  return lay_out(args, 32, card,
-                 forced);  // nothing is merged, and short walks are up to 15% quicker
+  // Nothing is merged, and short walks are up to 15% quicker. Single 16-bit columns need longer
+  // ones to pay for their slopes.
+  return lay_out(args, {32}, {128, (args.y.dtype == DType::float32 ? 1 : 4) * kFewRows}, card,
+                 forced);
 }
 
 std::string describe(const ColumnPlan& plan) {

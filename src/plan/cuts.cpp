@@ -48,10 +48,15 @@ Cut cut_into(std::int64_t row_packs, int pieces, int most_packs) {
   return {static_cast<int>(ceil_div(piece_packs, threads)), threads};
 }
 
-Cut direct_cut(std::int64_t row_packs) {
-  // Within a warp, two packs a thread are quickest if they leave few lanes idle.
+Cut direct_cut(std::int64_t row_packs, DType dtype) {
+  // Within a warp, two packs a thread are quickest if they leave few lanes idle. Short rows can
+  // spare more, since fewer lanes would take parts of sectors.
   Cut best = cut_into(row_packs, 1, 2);
-  if (best.threads <= kWarp && 8 * row_packs >= 7 * best.packs * best.threads) return best;
+  const int least_sixteenths = best.threads > 8                               ? 14
+                               : best.threads <= 4 && dtype == DType::float32 ? 10
+                                                                              : 13;
+  if (best.threads <= kWarp && 16 * row_packs >= least_sixteenths * best.packs * best.threads)
+    return best;
   // Otherwise the fewest instructions win. A thread's own overhead is about one pack's.
   const auto cost = [](Cut cut) { return cut.threads * (cut.packs + 1); };
   for (const int packs : {3, 4}) {
@@ -59,6 +64,16 @@ Cut direct_cut(std::int64_t row_packs) {
     if (cut.threads >= kLanesForSectors && cost(cut) <= cost(best)) best = cut;
   }
   return best;
+}
+
+std::optional<Cut> singles_cut(std::int64_t width, int most_threads, const Card& card) {
+  if (width <= kSingles * kFewLanes)
+    return Cut{static_cast<int>(ceil_div(width, kFewLanes)), kFewLanes};
+  const std::int64_t pieces = ceil_div(width, kSingles * most_threads);
+  if (pieces > card.max_cluster) return std::nullopt;
+  const std::int64_t piece = ceil_div(width, pieces);
+  const auto threads = static_cast<int>(round_up(ceil_div(piece, kSingles), kWarp));
+  return Cut{static_cast<int>(ceil_div(piece, threads)), threads};
 }
 
 int spreading_pieces(std::int64_t rows, std::int64_t row_packs, const Card& card) {
@@ -135,12 +150,6 @@ std::optional<Cut> relay_cut(const RowTraffic& traffic, std::span<const Variant>
     }
   }
   return best;
-}
-
-bool should_overlap_caller(std::int64_t input_bytes, const Card& card, const Forced& forced) {
-  // It saves 0.3 to 0.6 µs, which is little to a larger problem.
-  constexpr std::int64_t kMostBytes = 8 << 20;
-  return card.overlaps_launches && forced.overlap.value_or(input_bytes <= kMostBytes ? 1 : 0) == 1;
 }
 
 Cut with_forced(Cut cut, std::int64_t row_packs, const Forced& forced) {

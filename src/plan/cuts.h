@@ -9,7 +9,7 @@ namespace foldnorm::plan {
 Cut cut_into(std::int64_t row_packs, int pieces, int most_packs);
 
 // For a direct kernel with one block for the row.
-Cut direct_cut(std::int64_t row_packs);
+Cut direct_cut(std::int64_t row_packs, DType dtype);
 
 // The pieces that spread few rows over the card, as far as a cluster reaches.
 int spreading_pieces(std::int64_t rows, std::int64_t row_packs, const Card& card);
@@ -19,12 +19,12 @@ int spreading_pieces(std::int64_t rows, std::int64_t row_packs, const Card& card
 Cut staged_cut(const RowTraffic& traffic, std::span<const Variant> variants, int least_pieces,
                const Card& card);
 
+// For the kernels that take single elements, or nothing if no cluster holds the row.
+std::optional<Cut> singles_cut(std::int64_t width, int most_threads, const Card& card);
+
 // For a row that no cluster holds, if a relay is quicker than splitting it.
 std::optional<Cut> relay_cut(const RowTraffic& traffic, std::span<const Variant> variants,
                              const Card& card);
-
-// For a call of one kernel, which awaits the previous one before it touches memory.
-bool should_overlap_caller(std::int64_t input_bytes, const Card& card, const Forced& forced);
 
 Cut with_forced(Cut cut, std::int64_t row_packs, const Forced& forced);
 

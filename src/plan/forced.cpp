@@ -25,7 +25,7 @@ constexpr Choice kChoices[] = {
     {"reversed", &Forced::reversed, 0, 1}, {"preloads", &Forced::preloads, 0, 1},
     {"even", &Forced::even, 0, 1},         {"hopper", &Forced::hopper, 0, 1},
     {"relay", &Forced::relay, 0, 1},       {"rows", &Forced::rows, 0, 1},
-    {"overlap", &Forced::overlap, 0, 1},   {"ahead", &Forced::ahead, 0, 16},
+    {"singles", &Forced::singles, 0, 1},   {"ahead", &Forced::ahead, 0, 16},
     {"shifted", &Forced::shifted, 0, 1},   {"tiled", &Forced::tiled, 0, 1},
     {"rounds", &Forced::rounds, 1, 64},    {"held", &Forced::held, 0, 1},
     {"held_map", &Forced::held_map, 0, 1}, {"channels", &Forced::channels, 1, 2048},

@@ -75,8 +75,7 @@ std::optional<GroupRows> plan_group_rows(const ImageNormForward& args, const Car
                    channels,
                    *parameters,
                    Divisor(problem.positions),
-                   Divisor(problem.groups),
-                   should_overlap_caller(groups * packs * kPackBytes, card, forced)};
+                   Divisor(problem.groups)};
 }
 
 }  // namespace foldnorm::plan

@@ -34,10 +34,13 @@ ImagePlan make_plan(const ImageNormForward& args, const Card& card, const Forced
   const ImageTraffic traffic = {problem, {}, as_const(args.output)};
   if (!has_statistics(problem)) return {.map = split_pass(traffic, Step::map, card, forced)};
   if (joins_samples(problem)) {
-    if (const auto small = small_image(problem, card, forced)) return {.small = small};
+    if (const auto small = small_image(problem, card, forced))
+      return {.small = small, .overlaps_caller = card.overlaps_launches};
   }
-  if (const auto rows = plan_group_rows(args, card, forced)) return {.rows = rows};
-  if (const auto whole = whole_pass(traffic, false, card, forced)) return {.first = whole};
+  if (const auto rows = plan_group_rows(args, card, forced))
+    return {.rows = rows, .overlaps_caller = card.overlaps_launches};
+  if (const auto whole = whole_pass(traffic, false, card, forced))
+    return {.first = whole, .overlaps_caller = card.overlaps_launches};
 
   const ImagePass fold = split_pass(traffic, Step::fold, card, forced);
   const std::int64_t pieces = fold.tiling.pieces;
@@ -57,7 +60,8 @@ ImagePlan make_plan(const ImageNormBackward& args, const Card& card, const Force
   const ImageTraffic traffic = {problem, args.grad_output, as_const(args.grad_input)};
   const bool for_parameters = wants_parameter_gradients(args);
   if (for_parameters || joins_samples(problem)) {
-    if (const auto small = small_image(problem, card, forced)) return {.small = small};
+    if (const auto small = small_image(problem, card, forced))
+      return {.small = small, .overlaps_caller = card.overlaps_launches};
   }
   ImagePlan plan = {.first = whole_pass(traffic, for_parameters, card, forced),
                     .overlaps_launches = card.overlaps_launches};
@@ -85,9 +89,7 @@ std::string describe(const ImagePlan& plan) {
     return std::string(" ").append(name).append("=").append(std::to_string(value));
   };
   if (plan.small) return "image small=1" + word("threads", plan.small->threads);
-  if (plan.rows)
-    return "image rows=1 " + describe(plan.rows->geometry) +
-           word("overlap", plan.rows->overlaps_caller ? 1 : 0);
+  if (plan.rows) return "image rows=1 " + describe(plan.rows->geometry);
   const ImagePass& pass = plan.first ? *plan.first : plan.map.value();
   const ImageTiling& tiling = pass.tiling;
   const Grain grain = kGrains[pass.grain];
@@ -103,6 +105,7 @@ std::string describe(const ImagePlan& plan) {
     text += word("held_map", plan.map->holds ? 1 : 0) + word("map_threads", plan.map->threads) +
             word("map_pieces", plan.map->tiling.pieces);
   }
+  if (!plan.overlaps_caller) text += " overlap=0";
   const int room = (plan.map ? *plan.map : pass).tiling.rooms.result;
   if (room == ImageRooms::kUnstaged) return text + " result=direct";
   return text + (room == ImageRooms::kInPlace ? " result=in-place" : " result=staged");

@@ -118,7 +118,6 @@ struct GroupRows {
   DType parameters;  // of all: the input's, or float32
   Divisor by_positions;
   Divisor by_groups;
-  bool overlaps_caller;
 };
 
 struct ImagePlan {
@@ -127,7 +126,10 @@ struct ImagePlan {
   std::optional<ImagePass> first;   // whole or fold
   MergePlan merge;                  // each group's partials, and each channel's
   std::optional<ImagePass> map;
-  bool overlaps_launches = false;
+  // Whether the first launch overlaps the caller's previous kernel. A fold or a backward pass gains
+  // nothing by it, and a map starts to load before it waits.
+  bool overlaps_caller = false;
+  bool overlaps_launches = false;  // the later ones
   std::size_t partials_bytes = 0;
   std::size_t totals_bytes = 0;  // backward: the merged sums of every group, then every channel
 

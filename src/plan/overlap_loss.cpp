@@ -5,6 +5,8 @@
 #include <bit>
 #include <limits>
 
+#include "plan/loss_planes.h"
+
 namespace foldnorm::plan {
 namespace {
 
@@ -155,8 +157,9 @@ LossPlan plan_tiles(const OverlapLoss& problem, const Volume* gradient, const Ca
 
 LossPlan make_plan(const OverlapLossForward& args, const Card& card, const Forced& forced) {
   const OverlapLoss& problem = args.problem;
-  LossPlan plan = plan_tiles(problem, nullptr, card, forced);
-  plan.partials_bytes = problem.samples * plan.tiling.pieces * problem.classes * kStatisticBytes;
+  const auto planes = plan_planes(problem, nullptr, card, forced);
+  LossPlan plan = planes ? *planes : plan_tiles(problem, nullptr, card, forced);
+  plan.partials_bytes = problem.samples * plan.pieces() * problem.classes * kStatisticBytes;
   if (problem.reduction != Reduction::none) {
     const std::int64_t rows = OverlapMath::groups(problem) * problem.classes;
     require(rows <= std::numeric_limits<std::int32_t>::max() / 2, "too many losses to reduce");
@@ -167,12 +170,16 @@ LossPlan make_plan(const OverlapLossForward& args, const Card& card, const Force
 }
 
 LossPlan make_plan(const OverlapLossBackward& args, const Card& card, const Forced& forced) {
+  if (!args.by_target) {
+    if (const auto planes = plan_planes(args.problem, &args.gradient, card, forced)) return *planes;
+  }
   LossPlan plan = plan_tiles(args.problem, &args.gradient, card, forced);
   plan.tiling.reversed = forced.reversed.value_or(1) != 0;  // starts on what L2 still holds
   return plan;
 }
 
 std::string describe(const LossPlan& plan) {
+  if (plan.planes) return "streamed-loss " + describe(plan.planes->geometry);
   const LossTiling& tiling = plan.tiling;
   return "tiled-loss classes=" + std::to_string(plan.held.classes) +
          " lanes=" + std::to_string(tiling.lanes) + " threads=" + std::to_string(plan.threads) +

@@ -49,7 +49,16 @@ struct LossTiling {
   }
 };
 
+// Without a softmax, each class's plane is on its own and can be streamed. A team takes one piece.
+inline constexpr int kPlanePacks = 4;  // in flight for each thread
+
+struct LossPlanes {
+  Geometry geometry;
+  int piece_width;
+};
+
 struct LossPlan {
+  std::optional<LossPlanes> planes;  // in place of tiles
   LossTiling tiling = {};
   int variant = 0;
   LossVariant held = {};
@@ -61,6 +70,7 @@ struct LossPlan {
   std::size_t partials_bytes = 0;  // a statistic for each block and class
   std::size_t losses_bytes = 0;    // one for each row of sums, on their way to the reduction
 
+  [[nodiscard]] int pieces() const { return planes ? planes->geometry.pieces : tiling.pieces; }
   [[nodiscard]] std::size_t workspace_bytes() const { return partials_bytes + losses_bytes; }
 };
 

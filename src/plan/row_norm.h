@@ -6,6 +6,7 @@
 #include "ops/row_norm.h"
 #include "plan/forced.h"
 #include "plan/geometry.h"
+#include "plan/segments.h"
 
 namespace foldnorm::plan {
 
@@ -47,6 +48,17 @@ inline constexpr std::array kShiftedForward = {Variant{3, 512, 2, false}, Varian
 inline constexpr Variant kResidentForward = {16, 512};
 inline constexpr int kResidentBiasBytes = 64;
 inline constexpr std::array kDirectBackward = {Variant{2, 512}, Variant{4, 256}};
+// The same two kernels with single elements for packs. A team is kFewLanes, or whole warps.
+inline constexpr int kFewLanes = 8;
+inline constexpr int kSingleColumns = 2;  // for each thread of a column block
+inline constexpr int kSingles = 8;        // for each thread of a row; 16 are slower at most widths
+inline constexpr std::array kSinglesVariants = {Variant{kSingles, 1024, 1, true, Team::lanes},
+                                                Variant{kSingles, 1024}};
+
+constexpr int lanes_of_singles(Variant variant) {
+  return variant.team == Team::lanes ? kFewLanes : kWarp;
+}
+
 // Staged kernels keep their columns' parameters or gradients in registers while many rows pass
 // through shared memory. `holds` counts elements, and one full block fills the register file.
 inline constexpr std::array kStagedForward = {Variant{16, 512}, Variant{32, 384}};
@@ -126,20 +138,23 @@ enum class Skeleton : std::uint8_t { direct, even, widening, shifted, resident, 
 struct RowPass {
   Skeleton skeleton = Skeleton::direct;
   int variant = 0;  // an index into the kernel's list above
-  int pack = 0;     // elements; 1 if the width is not whole packs
+  int pack = 0;     // elements; 1 if they are taken singly
   Geometry geometry;
   Staging staging;
   bool preloads = true;
   bool reversed = false;
-  bool overlaps_caller = false;
+  bool overlaps = false;  // the kernel before it
   int shared_bytes = 0;
   int packs_ahead = 0;  // resident: of the next row, which each thread sends to L2 before a relay
 };
 
-// Blocks of the direct backward kernel that sum parameter gradients over all rows.
+// Blocks of the direct backward kernel that sum parameter gradients down the columns.
 struct ColumnBlocks {
   int count = 0;  // a multiple of the cluster size
   int lanes = 0;  // threads across the row, one pack each
+  int across = 0;
+  int down = 0;
+  Divisor by_across;
 };
 
 struct RowNormPlan {
@@ -148,6 +163,7 @@ struct RowNormPlan {
   ColumnBlocks column_blocks;
   // The kernel that adds up the row blocks' gradients: threads across the row, four columns each,
   // by threads down the row blocks.
+  int gradient_sets = 0;
   int sum_lanes = 0;
   int sum_depth = 0;
   bool overlaps_launches = false;

@@ -14,7 +14,14 @@ constexpr std::int64_t kMostBytesByColumns = 8 << 20;
 constexpr std::int64_t kMostRowsInThread = 16;
 
 // Both limits double for few rows, whose partial sums would be a large share of the bytes.
-constexpr int leeway_by_columns(std::int64_t rows) { return rows <= 320 ? 2 : 1; }
+constexpr std::int64_t kFewRows = 320;
+constexpr int leeway_by_columns(std::int64_t rows) { return rows <= kFewRows ? 2 : 1; }
+
+// Single elements start 5 µs sooner than staged ones, and are slower after this many for each
+// multiprocessor.
+constexpr std::int64_t kMostSingles = 40'000;
+
+constexpr int kDirectThreads = 256;
 
 // Of a row that is cut only so that more multiprocessors have work.
 constexpr std::int64_t kLeastPieceColumns = 2048;
@@ -29,11 +36,13 @@ int floor_power_of_two(std::int64_t value, int least, int most) {
 }
 
 // Threads across the row in a block that sums columns. Four rows for each thread are best, if that
-// makes at least 32 blocks and no more than one for each multiprocessor.
+// makes at least 32 blocks and leaves half of the card to the rows.
 int column_lanes(std::int64_t rows, std::int64_t row_packs, int threads, const Card& card,
                  const Forced& forced) {
   const int most = threads & -threads;
-  const std::int64_t fewest = 2 * ceil_div(row_packs, card.multiprocessors) - 1;
+  const int most_blocks =
+      threads > kDirectThreads && rows > kFewRows ? card.multiprocessors / 2 : card.multiprocessors;
+  const std::int64_t fewest = 2 * ceil_div(row_packs, std::max(most_blocks, 1)) - 1;
   const int lanes = forced.lanes.value_or(
       floor_power_of_two(std::max(std::min(4 * threads / rows, row_packs / 32), fewest), 2, most));
   require(std::has_single_bit(static_cast<unsigned>(lanes)) && lanes <= most,
@@ -41,51 +50,115 @@ int column_lanes(std::int64_t rows, std::int64_t row_packs, int threads, const C
   return lanes;
 }
 
-void plan_gradient_sum(const RowTraffic& traffic, const Geometry& geometry, const Card& card,
+void plan_gradient_sum(const RowTraffic& traffic, std::int64_t sets, const Card& card,
                        RowNormPlan& plan) {
-  if (traffic.gradients == 0 || geometry.row_blocks == 1) return;
-  plan.gradients_bytes =
-      traffic.gradients * geometry.row_blocks * partial_pitch(traffic.width) * sizeof(float);
+  if (traffic.gradients == 0 || sets == 1) return;
+  plan.gradient_sets = static_cast<int>(sets);
+  plan.gradients_bytes = traffic.gradients * sets * partial_pitch(traffic.width) * sizeof(float);
   // A block for each multiprocessor, and eight loads in flight for each thread.
   plan.sum_lanes = floor_power_of_two(
       traffic.gradients * ceil_div(traffic.width, 4) / card.multiprocessors, 2, kWarp);
-  const std::int64_t depth = round_up(ceil_div(geometry.row_blocks, 8), kWarp / plan.sum_lanes);
+  const std::int64_t depth = round_up(ceil_div(sets, 8), kWarp / plan.sum_lanes);
   plan.sum_depth = static_cast<int>(std::min<std::int64_t>(depth, 512 / plan.sum_lanes));
 }
 
-// One kernel for everything, if the operands allow it.
-std::optional<RowNormPlan> plan_direct(const RowNormBackward& args, const RowTraffic& traffic,
-                                       const Card& card, const Forced& forced) {
-  if (forced.needs_staging() || !traffic.uniform() || args.grad_input.data == nullptr ||
-      args.grad_residual.data != nullptr || !starts_aligned(as_row(args.weight)) ||
-      (args.weight.data != nullptr && args.weight.dtype != direct_parameters(args))) {
-    return std::nullopt;
+bool suits_direct(const RowNormBackward& args) {
+  return args.grad_input.data != nullptr && args.grad_residual.data == nullptr &&
+         args.rows < (1 << 30) &&
+         (args.weight.data == nullptr || args.weight.dtype == direct_parameters(args));
+}
+
+// Each thread takes `columns`. With `least_rows` for each, the rows are shared out over about one
+// block for each multiprocessor.
+RowNormPlan with_column_blocks(const RowPass& pass, const RowTraffic& traffic, int lanes,
+                               int columns, std::optional<int> least_rows, const Card& card,
+                               const Forced& forced) {
+  const int threads = pass.geometry.block_threads();
+  const auto across = static_cast<int>(ceil_div(traffic.width, lanes * columns));
+  std::int64_t down = 1;
+  if (least_rows) {
+    down =
+        std::min({ceil_div<std::int64_t>(card.multiprocessors, across),
+                  ceil_div(traffic.rows * lanes, *least_rows * threads), most_row_blocks(traffic)});
   }
+  down = forced.row_blocks.value_or(down);
+  RowNormPlan plan = {.pass = pass};
+  plan.column_blocks = {static_cast<int>(round_up(across * down, pass.geometry.pieces)), lanes,
+                        across, static_cast<int>(down), Divisor(across)};
+  const int layers = threads / std::max(lanes, kWarp);
+  plan.pass.shared_bytes = std::max(pass.shared_bytes, layers * 2 * lanes * columns * 4);
+  plan_gradient_sum(traffic, down, card, plan);
+  return plan;
+}
+
+std::optional<RowNormPlan> plan_packs(const RowTraffic& traffic, const Card& card,
+                                      const Forced& forced) {
+  const std::int64_t rows = traffic.rows;
   const std::int64_t packs = traffic.row_packs();
+  const std::int64_t bytes = rows * packs * kPackBytes;
   const std::int64_t pieces =
-      std::max<std::int64_t>(spreading_pieces(args.rows, packs, card), ceil_div(packs, 1024));
-  if (pieces > card.max_cluster && !forced.packs) return std::nullopt;
+      std::max<std::int64_t>(spreading_pieces(rows, packs, card), ceil_div(packs, 1024));
+  if ((pieces > card.max_cluster && !forced.packs) ||
+      (bytes > kMostBytesByColumns * leeway_by_columns(rows) && forced.columns != 1))
+    return std::nullopt;
   const Cut cut = with_forced(
       cut_into(packs, static_cast<int>(pieces), packs <= pieces * 512 ? 2 : 4), packs, forced);
+  const auto in_blocks_of = [&](int threads) {
+    const int teams = forced.teams.value_or(teams_in_block(cut.threads, threads, threads));
+    RowPass pass = direct_pass(rows, packs, kDirectBackward, cut, teams, true, card);
+    pass.pack = traffic.pack();
+    return pass;
+  };
   // A large block gives the column sums more threads, once there are rows for them.
-  const int block_threads = args.rows > 512 && cut.packs <= 2 && packs < 512 ? 512 : 256;
-  const int teams =
-      forced.teams.value_or(teams_in_block(cut.threads, block_threads, block_threads));
-  RowNormPlan plan = {.pass =
-                          direct_pass(args.rows, packs, kDirectBackward, cut, teams, true, card)};
-  if (traffic.gradients == 0) return plan;
+  RowPass pass = in_blocks_of(rows > 512 && cut.packs <= 2 && packs < 512 ? 2 * kDirectThreads
+                                                                          : kDirectThreads);
+  if (traffic.gradients == 0) return {{pass}};
 
-  const Geometry& geometry = plan.pass.geometry;
-  const int threads = geometry.block_threads();
-  const int lanes = column_lanes(args.rows, packs, threads, card, forced);
-  if (args.rows * lanes > kMostRowsInThread * leeway_by_columns(args.rows) * threads &&
-      forced.columns != 1)
+  const int threads = pass.geometry.block_threads();
+  const int lanes = column_lanes(rows, packs, threads, card, forced);
+  if (rows * lanes <= kMostRowsInThread * leeway_by_columns(rows) * threads || forced.lanes)
+    return with_column_blocks(pass, traffic, lanes, traffic.pack(), std::nullopt, card, forced);
+  // Sharing the rows out needs the second kernel too, but starts 1 to 3 µs sooner than staging.
+  const int wide_lanes = packs >= kWarp ? 16 : floor_power_of_two(packs + 1, 2, 4);
+  return with_column_blocks(in_blocks_of(kDirectThreads), traffic, wide_lanes, traffic.pack(), 4,
+                            card, forced);
+}
+
+// The column blocks reach single elements by 32-bit offsets.
+bool has_short_offsets(const RowTraffic& traffic) {
+  return std::ranges::all_of(traffic.inputs, [&](const ConstRows& each) {
+    return each.group_rows == 0 && traffic.rows * std::abs(each.stride) + traffic.width < (1 << 30);
+  });
+}
+
+std::optional<RowNormPlan> plan_singles(const RowTraffic& traffic, const Card& card,
+                                        const Forced& forced) {
+  // Few rows need no second kernel, if a block has enough threads for them.
+  const bool has_few_rows = traffic.rows <= kFewRows;
+  const int threads = forced.threads.value_or(
+      has_few_rows && traffic.rows > 64 && traffic.width <= 8192 ? 2 * kDirectThreads
+                                                                 : kDirectThreads);
+  const std::optional<Cut> cut = singles_cut(traffic.width, threads, card);
+  if (!cut || !traffic.has_one_dtype() || !has_short_offsets(traffic)) return std::nullopt;
+  // Idle lanes cost instructions, where staged rows cost bytes.
+  const std::int64_t elements = traffic.rows * traffic.width;
+  const std::int64_t held = std::max(elements, traffic.rows * kSingles * cut->threads);
+  const std::int64_t most = kMostSingles * card.multiprocessors;
+  if (forced.singles != 1 && (elements > most || held > elements + 3 * most / 8))
     return std::nullopt;
-  plan.column_blocks = {static_cast<int>(round_up(ceil_div(packs, lanes), geometry.pieces)), lanes};
-  const int layers = threads / std::max(lanes, kWarp);
-  plan.pass.shared_bytes =
-      std::max(plan.pass.shared_bytes, layers * 2 * lanes * traffic.pack() * 4);
-  return plan;
+  const RowPass pass =
+      singles_pass(traffic, *cut, teams_in_block(cut->threads, threads, threads), card);
+  if (traffic.gradients == 0) return {{pass}};
+  return with_column_blocks(pass, traffic, kWarp, kSingleColumns,
+                            has_few_rows ? std::nullopt : std::optional(5), card, forced);
+}
+
+std::optional<RowNormPlan> plan_direct(const RowNormBackward& args, const RowTraffic& traffic,
+                                       const Card& card, const Forced& forced) {
+  if (forced.needs_staging() || forced.columns == 0 || !suits_direct(args)) return std::nullopt;
+  const bool has_packs = traffic.uniform() && starts_aligned(as_row(args.weight));
+  return has_packs && forced.singles != 1 ? plan_packs(traffic, card, forced)
+                                          : plan_singles(traffic, card, forced);
 }
 
 RowPass plan_staged(const RowTraffic& traffic, const Card& card, const Forced& forced) {
@@ -138,18 +211,14 @@ RowNormPlan make_plan(const RowNormBackward& args, const Card& card, const Force
                         parameter_gradients(args)};
   RowNormPlan plan = {.overlaps_launches = card.overlaps_launches};
   if (wants_input_gradient(args) && args.rows > 0) {
-    const bool small = args.rows * args.width * size_of(args.input.dtype) <=
-                       kMostBytesByColumns * leeway_by_columns(args.rows);
-    if (forced.columns.value_or(small ? 1 : 0) != 0) {
-      if (const auto direct = plan_direct(args, traffic, card, forced)) return *direct;
-    }
+    if (const auto direct = plan_direct(args, traffic, card, forced)) return *direct;
     plan.pass = plan_staged(traffic, card, forced);
     size_statistics_workspace(args.rows, plan);
   } else {
     traffic = {args.rows, args.width, {args.input, args.grad_output}, {}, traffic.gradients};
     plan.pass = plan_columns(traffic, card, forced);
   }
-  plan_gradient_sum(traffic, plan.pass.geometry, card, plan);
+  plan_gradient_sum(traffic, plan.pass.geometry.row_blocks, card, plan);
   return plan;
 }
 

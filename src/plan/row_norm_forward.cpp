@@ -128,8 +128,6 @@ RowPass plan_direct(const RowNormForward& args, Skeleton skeleton,
           "the largest shifted kernel needs the usual operands");
   require(!shifted || cut.threads >= kLeastShiftedLanes, "too few lanes for the shifted kernel");
   pass.skeleton = skeleton;
-  pass.overlaps_caller =
-      should_overlap_caller(args.rows * args.width * size_of(args.input.dtype), card, forced);
   pass.pack = pack_elements(skeleton == Skeleton::widening ? DType::float32 : args.input.dtype);
   return pass;
 }
@@ -141,7 +139,7 @@ std::optional<RowPass> plan_aligned(const RowNormForward& args, std::int64_t pac
   };
   auto cut = wants_eight_packs(args, packs, card) ? full_eight_pack_cut(packs, card) : std::nullopt;
   if (!is_even(cut)) {
-    cut = args.width <= kInvariantWidth ? direct_cut(packs)
+    cut = args.width <= kInvariantWidth ? direct_cut(packs, args.input.dtype)
                                         : wide_cut(args.rows, packs, 4, 512, card);
   }
   if (!cut) return std::nullopt;
@@ -166,7 +164,7 @@ std::optional<RowPass> plan_shifted(const RowNormForward& args, const Card& card
   if (packs <= 4 * kWarp) {
     cut = cut_into(packs, 1, 4);
   } else if (args.width <= kInvariantWidth) {
-    cut = direct_cut(packs);
+    cut = direct_cut(packs, args.input.dtype);
   } else if (suits_eight_shifted(args, packs, card)) {
     cut = wide_cut(args.rows, packs, kInStepPacks, kShiftedForward.back().max_threads, card);
   } else {
@@ -187,10 +185,25 @@ std::optional<RowPass> plan_widening(const RowNormForward& args, const Card& car
   if (!suits || !std::ranges::all_of(operands, [](auto each) { return starts_aligned(each); }))
     return std::nullopt;
   const std::int64_t packs = args.width / pack_elements(DType::float32);
-  const auto cut =
-      args.width <= kInvariantWidth ? direct_cut(packs) : wide_cut(args.rows, packs, 4, 512, card);
+  const auto cut = args.width <= kInvariantWidth ? direct_cut(packs, DType::float32)
+                                                 : wide_cut(args.rows, packs, 4, 512, card);
   if (!cut) return std::nullopt;
   return plan_direct(args, Skeleton::widening, kWideningForward, packs, *cut, card, forced);
+}
+
+// For ragged rows that would be staged. A thread issues as many instructions however few bytes it
+// moves, so this is quicker only from 6 bytes for each element that it could hold.
+std::optional<RowPass> plan_singles(const RowTraffic& traffic, const Card& card,
+                                    const Forced& forced) {
+  const std::optional<Cut> cut = singles_cut(traffic.width, 512, card);
+  if (!cut || !traffic.has_one_dtype() || forced.singles == 0) return std::nullopt;
+  const int bytes = 2 * traffic.input_bytes();
+  const std::int64_t most_width = bytes > 8 ? 16384 : 2048;  // large teams wait long at their folds
+  const std::int64_t held =
+      std::int64_t{kSingles} * cut->threads * ceil_div(traffic.width, cut->packs * cut->threads);
+  if (forced.singles != 1 && (traffic.width > most_width || traffic.width * bytes < 6 * held))
+    return std::nullopt;
+  return singles_pass(traffic, *cut, teams_in_block(cut->threads, 128, traffic.rows), card);
 }
 
 RowPass plan_rows(const RowNormForward& args, const Card& card, const Forced& forced) {
@@ -204,6 +217,8 @@ RowPass plan_rows(const RowNormForward& args, const Card& card, const Forced& fo
     if (aligned && forced.shifted != 1)
       pass = plan_aligned(args, traffic.row_packs(), card, forced);
     if (!pass && (traffic.ragged() || !invariant)) pass = plan_shifted(args, card, forced);
+    if ((!pass && traffic.ragged()) || forced.singles == 1)
+      pass = plan_singles(traffic, card, forced);
     if (pass) return *pass;
   }
   if (aligned && dtypes_suit_direct(args) && args.residual.data == nullptr &&
@@ -213,9 +228,10 @@ RowPass plan_rows(const RowNormForward& args, const Card& card, const Forced& fo
   // Whole packs keep the direct kernel's cut, and so its bits, unless the card has too little
   // shared memory.
   const bool as_direct = invariant && !traffic.ragged() && fits_in_block(traffic, card);
-  return plan_staged(traffic,
-                     as_direct ? std::optional(direct_cut(traffic.row_packs())) : std::nullopt,
-                     card, forced);
+  return plan_staged(
+      traffic,
+      as_direct ? std::optional(direct_cut(traffic.row_packs(), args.input.dtype)) : std::nullopt,
+      card, forced);
 }
 
 }  // namespace

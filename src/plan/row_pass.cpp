@@ -36,7 +36,8 @@ RowPass start_pass(std::int64_t rows, std::int64_t row_packs, std::span<const Va
   check(geometry, variant->max_threads, card);
   return {.variant = static_cast<int>(variant - variants.begin()),
           .geometry = geometry,
-          .preloads = preloads};
+          .preloads = preloads,
+          .overlaps = card.overlaps_launches && !geometry.relayed};
 }
 
 void choose_stretches(const RowTraffic& traffic, const Geometry& geometry, Staging& staging) {
@@ -98,10 +99,13 @@ int blocks_by_shared_memory(const RowPass& pass, const Card& card) {
 
 }  // namespace
 
+bool RowTraffic::has_one_dtype() const {
+  return all_operands(*this, [&](const auto& operand) { return operand.dtype == inputs[0].dtype; });
+}
+
 bool RowTraffic::uniform() const {
-  return !ragged() && all_operands(*this, [&](const auto& operand) {
-    return operand.dtype == inputs[0].dtype && starts_aligned(operand);
-  });
+  return !ragged() && has_one_dtype() &&
+         all_operands(*this, [](const auto& operand) { return starts_aligned(operand); });
 }
 
 bool RowTraffic::dense() const {
@@ -128,6 +132,15 @@ RowPass direct_pass(std::int64_t rows, std::int64_t row_packs, std::span<const V
   RowPass pass = start_pass(rows, row_packs, variants, cut.packs, cut, teams, preloads, card);
   require(pass.geometry.cluster == pass.geometry.pieces, "the direct skeleton holds whole rows");
   pass.shared_bytes = pass.geometry.fold_bytes();
+  return pass;
+}
+
+RowPass singles_pass(const RowTraffic& traffic, Cut cut, int teams, const Card& card) {
+  const int variant = cut.threads == kFewLanes ? 0 : 1;
+  RowPass pass = direct_pass(traffic.rows, traffic.width, {&kSinglesVariants[variant], 1}, cut,
+                             teams, true, card);
+  pass.variant = variant;
+  pass.pack = 1;
   return pass;
 }
 
@@ -208,7 +221,7 @@ RowPass staged_pass(const RowTraffic& traffic, std::span<const Variant> variants
 
 std::string describe(const RowNormPlan& plan) {
   const RowPass& pass = plan.pass;
-  const std::string geometry = describe(pass.geometry) + (pass.overlaps_caller ? " overlap=1" : "");
+  const std::string geometry = describe(pass.geometry);
   if (pass.skeleton == Skeleton::widening) return "widening " + geometry;
   if (pass.skeleton == Skeleton::shifted) return "shifted " + geometry;
   if (pass.skeleton == Skeleton::resident)
@@ -220,9 +233,11 @@ std::string describe(const RowNormPlan& plan) {
            (pass.reversed ? " reversed=1" : " reversed=0");
   }
   std::string text = (pass.skeleton == Skeleton::even ? "even " : "direct ") + geometry +
+                     (pass.pack == 1 ? " singles=1" : "") +
                      (pass.preloads ? " preloads=1" : " preloads=0");
   if (plan.column_blocks.count > 0)
-    text += "; column blocks lanes=" + std::to_string(plan.column_blocks.lanes);
+    text += "; column blocks lanes=" + std::to_string(plan.column_blocks.lanes) +
+            " down=" + std::to_string(plan.column_blocks.down);
   return text;
 }
 

@@ -21,6 +21,7 @@ struct RowTraffic {
   [[nodiscard]] bool ragged() const { return width % pack_elements(inputs[0].dtype) != 0; }
   [[nodiscard]] int pack() const { return ragged() ? 1 : pack_elements(inputs[0].dtype); }
   [[nodiscard]] std::int64_t row_packs() const { return ceil_div(width, pack()); }
+  [[nodiscard]] bool has_one_dtype() const;
   [[nodiscard]] bool uniform() const;      // whole aligned packs of one dtype
   [[nodiscard]] bool dense() const;        // no gaps between rows
   [[nodiscard]] int input_bytes() const;   // for each column
@@ -55,6 +56,9 @@ struct StagedChoices {
 
 RowPass direct_pass(std::int64_t rows, std::int64_t row_packs, std::span<const Variant> variants,
                     Cut cut, int teams, bool preloads, const Card& card);
+
+// The same for the kernels that take single elements.
+RowPass singles_pass(const RowTraffic& traffic, Cut cut, int teams, const Card& card);
 
 // The most threads that the variant's registers, and two stages of shared memory, allow a block.
 int most_staged_threads(const RowTraffic& traffic, Variant variant, const Card& card);

@@ -111,10 +111,20 @@ std::optional<TanimotoPlan> plan_tiles(std::int64_t rows, std::int64_t width,
   if (!possible || !(forced.tiled ? *forced.tiled == 1 : prefers_tiles(width, operands)))
     return std::nullopt;
 
-  const int threads = forced.threads.value_or(static_cast<int>(std::min<unsigned>(
-      std::bit_ceil<unsigned>(ceil_div(width * size, kTiledBytesForThread)), kTiledThreads)));
-  const int teams = forced.teams.value_or(
-      teams_in_block(threads, kTiledThreads, ceil_div(rows, card.multiprocessors)));
+  const std::int64_t rows_for_block = ceil_div(rows, card.multiprocessors);
+  int threads = static_cast<int>(std::min<unsigned>(
+      std::bit_ceil<unsigned>(ceil_div(width * size, kTiledBytesForThread)), kTiledThreads));
+  int block_threads = kTiledThreads;
+  // Every block loads a query again, so several rows should share it.
+  if ((operands[0].stride == 0 || operands[1].stride == 0) && operands[2].data == nullptr &&
+      operands[3].data == nullptr && threads >= kWarp / 2) {
+    const auto sharing = static_cast<int>(std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(
+        std::min(rows_for_block, 2 * kMostTiledBytes / (width * size)), 1, 8)));
+    block_threads = 2 * kTiledThreads;
+    threads = std::min(threads, block_threads / sharing);
+  }
+  threads = forced.threads.value_or(threads);
+  const int teams = forced.teams.value_or(teams_in_block(threads, block_threads, rows_for_block));
   const auto tile = [&](const ConstRows& each) {
     if (each.data == nullptr) return TileLayout{};
     return lay_out_tile({each.data, size, rows, each.stride, static_cast<int>(width), 1}, teams,
@@ -123,7 +133,8 @@ std::optional<TanimotoPlan> plan_tiles(std::int64_t rows, std::int64_t width,
   TanimotoPlan plan = {
       .geometry = {.threads = threads, .teams = teams, .row_blocks = ceil_div(rows, teams)},
       .tiles = {{tile(operands[0]), tile(operands[1]), tile(operands[2]), tile(operands[3])}},
-      .piece_width = static_cast<int>(width)};
+      .piece_width = static_cast<int>(width),
+      .overlaps_launches = card.overlaps_launches};
   const int gap = plan.tiles->x.item_step % kAllBanks;
   if (threads < kWarp / 2 && std::min(gap, kAllBanks - gap) < threads * size && width > kWarp / 2)
     plan.tiles->skew = 2 * threads;
@@ -169,6 +180,7 @@ TanimotoPlan make_plan(const TanimotoBackward& args, const Card& card, const For
   TanimotoPlan plan = lay_out(args.rows, args.width, args.x.dtype, packs, threads, pieces, forced);
   check(plan.geometry, kMaxStreamedThreads, card);
   plan.reversed = forced.reversed.value_or(1) != 0;
+  plan.overlaps_launches = card.overlaps_launches;
   return plan;
 }
 

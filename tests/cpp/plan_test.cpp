@@ -64,12 +64,10 @@ Problem random_problem(std::mt19937& random) {
   return problem;
 }
 
-void expect_launchable(const RowPass& pass, std::int64_t rows, std::int64_t width, DType dtype,
+void expect_launchable(const RowPass& pass, std::int64_t rows, std::int64_t width,
                        const Card& card) {
   const Geometry& geometry = pass.geometry;
-  const int pack = pass.skeleton == Skeleton::staged || pass.skeleton == Skeleton::widening
-                       ? pass.pack
-                       : pack_elements(dtype);
+  const int pack = pass.pack;
   const std::int64_t covered =
       pass.skeleton == Skeleton::shifted ? shifted_body(width, pack) : width;
   const std::int64_t piece = std::int64_t{geometry.packs} * geometry.threads * pack;
@@ -103,7 +101,7 @@ TEST(RowNormPlan, EveryProblemHasOneOnEveryCard) {
       const auto check = [&](const auto& args) {
         RowNormPlan plan;
         ASSERT_NO_THROW(plan = make_plan(args, card, {}));
-        expect_launchable(plan.pass, args.rows, args.width, args.input.dtype, card);
+        expect_launchable(plan.pass, args.rows, args.width, card);
         const std::int64_t input_bytes = args.rows * args.width * size_of(args.input.dtype);
         EXPECT_LE(plan.workspace_bytes(), std::max<std::int64_t>(input_bytes * 6 / 10, 9 << 18))
             << describe(plan);
@@ -118,8 +116,7 @@ TEST(RowNormPlan, EveryProblemHasOneOnEveryCard) {
 TEST(RowNormPlan, EveryVariantIsPicked) {
   std::set<std::tuple<bool, Skeleton, bool, int>> picked;
   const auto note = [&](bool is_backward, const RowPass& pass) {
-    picked.emplace(is_backward, pass.skeleton, pass.skeleton == Skeleton::staged && pass.pack == 1,
-                   pass.variant);
+    picked.emplace(is_backward, pass.skeleton, pass.pack == 1, pass.variant);
   };
   std::mt19937 random(0);
   for (int i = 0; i < 50000; ++i) {
@@ -135,6 +132,8 @@ TEST(RowNormPlan, EveryVariantIsPicked) {
     }
   };
   expect_all(kDirectForward, false, Skeleton::direct);
+  expect_all(kSinglesVariants, false, Skeleton::direct, true);
+  expect_all(kSinglesVariants, true, Skeleton::direct, true);
   expect_all(kEvenForward, false, Skeleton::even);
   expect_all(kWideningForward, false, Skeleton::widening);
   expect_all(kShiftedForward, false, Skeleton::shifted);
@@ -149,7 +148,8 @@ TEST(RowNormPlan, EveryVariantIsPicked) {
 TEST(RowNormPlan, TheForwardCutIgnoresRowsAndAlignment) {
   const auto order_of_additions = [](const Problem& problem) {
     const RowPass pass = make_plan(problem.forward, kCards[0], {}).pass;
-    return std::tuple(pass.skeleton == Skeleton::shifted, pass.geometry.packs,
+    return std::tuple(pass.skeleton == Skeleton::shifted,
+                      pass.skeleton == Skeleton::direct && pass.pack == 1, pass.geometry.packs,
                       pass.geometry.threads, pass.geometry.pieces);
   };
   for (const DType dtype : {DType::float32, DType::bfloat16}) {
@@ -157,6 +157,13 @@ TEST(RowNormPlan, TheForwardCutIgnoresRowsAndAlignment) {
       const auto alone = order_of_additions(dense(1, width, dtype));
       ASSERT_EQ(alone, order_of_additions(dense(4096, width, dtype))) << width;
       ASSERT_EQ(alone, order_of_additions(dense(77, width, dtype, 4))) << width;
+      const auto with_residual = [&](std::int64_t rows, int offset) {
+        Problem problem = dense(rows, width, dtype, offset);
+        problem.forward.residual = problem.forward.input;
+        problem.forward.sum = problem.forward.output;
+        return order_of_additions(problem);
+      };
+      ASSERT_EQ(with_residual(1, 0), with_residual(1 << 24, 4)) << width;
     }
   }
 }
@@ -167,14 +174,17 @@ TEST(RowNormPlan, FewWideRowsSpreadOverTheCard) {
   EXPECT_GE(geometry.row_blocks * geometry.cluster, kCards[0].multiprocessors / 2);
 }
 
-TEST(RowNormPlan, OnlyKernelsThatAwaitTheCallerOverlapIt) {
+TEST(RowNormPlan, NoRelayAndNoOlderCardOverlapsLaunches) {
   std::mt19937 random(2);
   for (int i = 0; i < 5000; ++i) {
+    const auto check = [](const auto& args) {
+      const RowPass pass = make_plan(args, kCards[0], {}).pass;
+      EXPECT_NE(pass.overlaps, pass.geometry.relayed);
+      EXPECT_FALSE(make_plan(args, kCards[2], {}).pass.overlaps);
+    };
     const auto [forward, backward] = random_problem(random);
-    const RowPass pass = make_plan(forward, kCards[0], {}).pass;
-    EXPECT_FALSE(pass.overlaps_caller && pass.skeleton >= Skeleton::resident);
-    EXPECT_FALSE(make_plan(backward, kCards[0], {}).pass.overlaps_caller);
-    EXPECT_FALSE(make_plan(forward, kCards[2], {}).pass.overlaps_caller);
+    check(forward);
+    check(backward);
   }
 }
 

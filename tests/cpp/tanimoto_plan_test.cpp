@@ -63,6 +63,12 @@ TEST_F(RandomPlans, EveryLossHasOneOnEveryCard) {
                    << "problem " << i << ", " << card.shared_bytes << " shared bytes");
       for (const LossPlan& plan :
            {make_plan(OverlapLossForward{problem}, card, {}), make_plan(backward, card, {})}) {
+        if (plan.planes) {
+          const auto& [geometry, piece_width] = *plan.planes;
+          EXPECT_GE(geometry.row_blocks * geometry.teams, problem.samples * classes);
+          EXPECT_EQ(geometry.pieces, ceil_div(positions, piece_width));
+          continue;
+        }
         const LossTiling& tiling = plan.tiling;
         EXPECT_LE(plan.shared_bytes, card.shared_bytes);
         EXPECT_GE(plan.held.classes * tiling.lanes, classes);

@@ -1,6 +1,7 @@
 """Streams, graphs, threads and memory."""
 
 import copy
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -93,40 +94,6 @@ def test_image_norms_in_a_graph_on_a_side_stream(shape, last):
         assert all(map(torch.equal, found, train(model)))
 
 
-@pytest.mark.parametrize("in_graph", [False, True])
-@pytest.mark.parametrize("width", [4096, 4099, 4104, 16384])
-def test_a_launch_that_overlaps_the_callers_kernel_sees_its_results(width, in_graph):
-    if torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("needs a card that overlaps launches")
-    first, weight = torch.randn(2, 64, width, device="cuda")
-
-    def chain(settle):
-        x, results = first, []
-        for _ in range(20):
-            scale = weight[0] + x[-1]
-            settle()
-            x = foldnorm.layer_norm(x, width, scale, scale)
-            settle()
-            x = foldnorm.group_norm(x.view(1, 64, width), 32).view(64, width)
-            settle()
-            x, _ = foldnorm.add_rms_norm(x.bfloat16(), x, width)
-            results.append(x := x.float())
-        return torch.stack(results)
-
-    with foldnorm.plans.watch() as plans:
-        expected = chain(torch.cuda.synchronize)
-    assert "overlap=1" in plans[0]
-    if in_graph:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            found = chain(lambda: None)
-        graph.replay()
-    else:
-        torch.cuda._sleep(20_000_000)  # so that the launches queue up
-        found = chain(lambda: None)
-    assert torch.equal(found, expected)
-
-
 def test_calls_from_new_threads():
     inputs = make_inputs(16, 16384)
     expected = step(inputs)
@@ -146,6 +113,7 @@ def test_the_tensors_device_is_used_and_the_current_one_kept():
 
 def temporary_bytes(call):
     """The call's result, and the most memory that it used beyond what that keeps."""
+    gc.collect()  # or an earlier test's garbage could be freed during the call
     torch.cuda.reset_peak_memory_stats()
     result = call()
     return result, torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()

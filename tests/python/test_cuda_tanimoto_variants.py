@@ -91,6 +91,14 @@ def test_a_querys_gradient_takes_one_pass(width, run, words, dtype):
         assert_followed(plan, "columns", f"run={run}", *words.split())
 
 
+@pytest.mark.parametrize("width", [3, 8])
+def test_a_querys_rows_are_cut_to_the_room_for_their_slopes(width, dtype):
+    x, y = related_pair((5000, width), dtype, "cuda")
+    with foldnorm.plans.watch(backward="pieces=1") as plans:
+        check_tanimoto(x[0], y, -1)
+    assert_followed(plans[1], "columns", "pieces=3")
+
+
 @pytest.mark.parametrize("length", [1, 2, 3, 4, 5])
 @pytest.mark.parametrize("width", [36, 37])
 def test_short_columns(length, width, dtype):
@@ -122,11 +130,45 @@ def test_losses(held, lanes):
             (2, classes, (2 * stages + 1) * tile - ragged), dtype, "cuda"
         )
         target = labels if form == "labels" else 0.8 * one_hot(labels, classes) + 0.1
-        with foldnorm.plans.watch(words, f"{words} reversed={ragged}") as plans:
+        with foldnorm.plans.watch(
+            f"{words} tiled=1", f"{words} tiled=1 reversed={ragged}"
+        ) as plans:
             activation = "softmax" if classes > 1 else "sigmoid"
             check_loss(kind, layout(logits), target, activation=activation, reduction="sum")
         for plan in plans:
             assert_followed(plan, "tiled-loss", f"classes={held}", *words.split())
+
+
+@pytest.mark.parametrize(
+    ("positions", "words"),
+    [(8, ""), (104, ""), (1000, "threads=64"), (5000, "threads=64 rounds=2")],
+)
+@pytest.mark.parametrize("target_dtype", [torch.bool, torch.uint8, torch.float32, None], ids=str)
+def test_streamed_losses(positions, words, target_dtype, dtype):
+    logits, labels = logits_and_labels((3, 5, positions), dtype, "cuda")
+    target = one_hot(labels, 5).contiguous()
+    if target_dtype != torch.bool:
+        target[..., ::7] = 200
+    target = target.to(target_dtype or dtype)
+    ignored = {} if target_dtype == torch.bool else {"ignore_index": 200}
+    for kind, options in [
+        ("tanimoto", {"reduction": "none", "include_background": False}),
+        ("complement", {"reduction": "sum", "batch": True}),
+        ("dice", {"reduction": "sum", "weight": [0.5, 2, 0, 1, 3]}),
+    ]:
+        for input, activation in [(logits, "sigmoid"), (padded(logits.sigmoid(), 8), None)]:
+            with foldnorm.plans.watch(words, words) as plans:
+                check_loss(
+                    kind,
+                    input,
+                    target,
+                    activation=activation,
+                    frozen=["target"],
+                    **options,
+                    **ignored,
+                )
+            for plan in plans:
+                assert_followed(plan, "streamed-loss")
 
 
 def test_a_stray_label_touches_no_memory():

@@ -202,6 +202,43 @@ def test_direct_backward(norm, team, dtype):
         assert_followed(plans[1], "direct", f"lanes={lanes}", pieces, *cut.split())
 
 
+@pytest.mark.parametrize("width", [3, 61, 101, 250, 1003, 9001])
+def test_single_elements(norm, width, dtype):
+    if width > 8192:
+        needs_clusters()
+    rows = 150 if width < 128 else 37 if width < 8192 else 3
+    x = torch.randn(rows, width, dtype=dtype, device="cuda")
+    for parameters, (down, options) in itertools.product(
+        {dtype, torch.float32},
+        [
+            (1, {}),
+            (3, {"residual": shifted(x.flip(0)), "weight_offset": 1.0}),
+            (2, {"frozen": ["weight"]}),
+        ],
+    ):
+        with foldnorm.plans.watch("singles=1", f"singles=1 row_blocks={down}") as plans:
+            check_norm(
+                norm,
+                padded(x, 3, 1),
+                (width,),
+                *make_parameters(norm, width, parameters, "cuda"),
+                **options,
+            )
+        for plan in plans:
+            assert_followed(plan, "direct", "singles=1")
+        if norm == "layer" or "frozen" not in options:  # else no parameter has a gradient
+            assert_followed(plans[1], f"down={down}")
+
+
+@pytest.mark.parametrize(("rows", "packs"), [(5000, 1), (4200, 3), (4100, 33)])
+@pytest.mark.parametrize("frozen", [(), ("weight",)])
+def test_many_short_rows_are_shared_among_column_blocks(rows, packs, frozen, dtype):
+    with foldnorm.plans.watch() as plans:
+        check_rows("layer", rows, packs * pack_of(dtype), dtype, "cuda", frozen=frozen)
+    assert_followed(plans[1], "direct", "column")
+    assert "down=1" not in plans[1].split()
+
+
 @pytest.mark.parametrize("team", TEAMS | SPLIT_TEAMS | RELAY_TEAMS)
 @pytest.mark.parametrize("staging", ["staged", "staged-general", "staged-ragged"])
 def test_staged(norm, team, staging, dtype):

@@ -41,7 +41,7 @@ def step(
 
 
 def floor_microseconds(
-    timer: timing.GraphTimer, traffic: int, sets: int, only_reads: bool, overlaps: bool = False
+    timer: timing.GraphTimer, traffic: int, sets: int, only_reads: bool, overlaps: bool
 ) -> float:
     """The time of a kernel that reads and writes `traffic` bytes in all."""
     words = -(-traffic // (16 if only_reads else 32)) * 4
@@ -55,23 +55,21 @@ def floor_microseconds(
     )
 
 
-def _overlaps_previous_call(case: Case) -> bool:
-    """Whether foldnorm's forward launch does, so that its floor's must too."""
+def _overlaps_previous_call(case: Case) -> tuple[bool, bool]:
+    """Whether foldnorm's forward and backward launches do, so that their floors' must too."""
     provider = providers.make("foldnorm", case, torch.device("cuda"))
     assert provider is not None
     with plans.watch() as log:
-        step(provider, "forward", case.inputs("cuda"), [])
-    return any("overlap=1" in plan.split() for plan in log)
+        step(provider, "train", case.inputs("cuda"), case.output_gradients("cuda"))
+    return "overlap=0" not in log[0].split(), "overlap=0" not in log[-1].split()
 
 
 def floors(timer: timing.GraphTimer, case: Case) -> dict[str, float]:
     sets = timing.sets_to_outgrow_cache(case.input_bytes())
     overlaps = _overlaps_previous_call(case)
-    forward = floor_microseconds(timer, case.forward_bytes(), sets, not case.is_norm, overlaps)
-    return {
-        "forward": forward,
-        "train": forward + floor_microseconds(timer, case.backward_bytes(), sets, False),
-    }
+    forward = floor_microseconds(timer, case.forward_bytes(), sets, not case.is_norm, overlaps[0])
+    backward = floor_microseconds(timer, case.backward_bytes(), sets, False, overlaps[1])
+    return {"forward": forward, "train": forward + backward}
 
 
 class Measurement:
