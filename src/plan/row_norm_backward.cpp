@@ -8,9 +8,9 @@ namespace foldnorm::plan {
 namespace {
 
 // Summing parameter gradients by columns reads x and dy again, from L2. Up to this size that is
-// quicker than partial sums and a second kernel, which cost about 4 µs.
+// quicker than the staged kernel and its partial sums, which cost about 4 µs.
 constexpr std::int64_t kMostBytesByColumns = 8 << 20;
-// And up to this many rows for each thread that sums a column.
+// Up to this many rows for each thread that sums a column, one launch is best.
 constexpr std::int64_t kMostRowsInThread = 16;
 
 // Both limits double for few rows, whose partial sums would be a large share of the bytes.

@@ -13,6 +13,15 @@ _B0_EPS = 1e-3
 _MOMENTUM = 0.1
 
 
+def evo_b0_kinks(x: Tensor, v: Tensor) -> Tensor:
+    """Where the maximum's sides are so close that rounding chooses between two right gradients."""
+    x = x.float()
+    of_batch, of_instance = (
+        (x.var(dims, correction=0, keepdim=True) + _B0_EPS).sqrt() for dims in ((0, 2, 3), (2, 3))
+    )
+    return (x * v[:, None, None] + of_instance - of_batch).abs() < 1e-5
+
+
 def ours(case: Case, device: torch.device) -> Provider:
     running_var = torch.ones(case.shape[1], device=device)
     providers: dict[str, Provider] = {

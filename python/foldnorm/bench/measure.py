@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foldnorm import _binding, plans, timing
-from foldnorm.bench import providers
+from foldnorm.bench import image_providers, providers
 from foldnorm.bench.cases import Case, Provider
 
 MODES = ("forward", "train")
@@ -86,6 +86,8 @@ class Measurement:
 
         torch.manual_seed(0)
         inputs, gradients = case.inputs(device), case.output_gradients(device)
+        if case.operator == "evoB0":
+            gradients[0].masked_fill_(image_providers.evo_b0_kinks(inputs[0], inputs[-1]), 0)
         expected = self._expected(inputs, gradients)
         for name in names:
             try:
