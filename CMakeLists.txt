@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(foldnorm VERSION 0.1.0 LANGUAGES CXX)
 
-option(FOLDNORM_CUDA "Build the CUDA kernels if nvcc is found" ON)
+set(FOLDNORM_CUDA ON CACHE STRING
+    "The CUDA kernels. ON: if nvcc is found. IF_GPU: if a card is also present or named. OFF: never")
 option(FOLDNORM_TESTS "Build the C++ tests" OFF)
 option(FOLDNORM_STRICT "Fail on a warning, a register spill, or a missing nvcc or GoogleTest" OFF)
 
@@ -33,14 +34,17 @@ add_library(foldnorm_plan OBJECT src/plan/cpu.cpp src/plan/forced.cpp src/plan/g
 target_include_directories(foldnorm_plan PUBLIC include)
 
 add_library(foldnorm SHARED src/api/checks.cpp src/api/entry_points.cpp src/cpu/choose.cpp
-            src/api/image_checks.cpp src/api/fingerprint_checks.cpp src/cpu/check_labels.cpp)
+            src/api/image_checks.cpp src/api/fingerprint_checks.cpp)
 add_library(foldnorm::foldnorm ALIAS foldnorm)
 target_include_directories(foldnorm PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(foldnorm PUBLIC cxx_std_20)
 target_link_libraries(foldnorm PRIVATE foldnorm_plan)
-target_compile_definitions(foldnorm PRIVATE FOLDNORM_CUDA_VERSION="${FOLDNORM_CUDA_VERSION}"
-                           FOLDNORM_CUDA_ARCHITECTURES="${FOLDNORM_CUDA_BUILT_FOR}")
+# On one file, so that a change in them rebuilds no other.
+set_property(SOURCE src/api/entry_points.cpp PROPERTY COMPILE_DEFINITIONS
+             FOLDNORM_CUDA_VERSION="${FOLDNORM_CUDA_VERSION}"
+             FOLDNORM_CUDA_ARCHITECTURES="${FOLDNORM_CUDA_BUILT_FOR}"
+             FOLDNORM_WHY_NO_CUDA="${FOLDNORM_WHY_NO_CUDA}")
 
 function(add_cpu_kernels isa)
   add_library(foldnorm_${isa} OBJECT src/cpu/kernels.cpp src/cpu/fingerprints.cpp)
@@ -52,6 +56,7 @@ endfunction()
 
 # The baseline comes first: of a standard function that several define, the linker keeps the first.
 add_cpu_kernels(baseline)
+target_sources(foldnorm_baseline PRIVATE src/cpu/loss_checks.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
   # GCC 12 warns about its own AVX-512 header.
@@ -73,6 +78,7 @@ if(FOLDNORM_CUDA_VERSION)
     src/cuda/image_norm_small.cu src/cuda/fingerprint_pairs.cu src/cuda/fingerprint_top_k.cu
     src/cuda/image_norm_rows.cu src/cuda/loss_planes.cu
     src/cuda/row_norm.cu src/cuda/tanimoto.cu src/cuda/floor.cu src/cuda/device.cu)
+  target_link_libraries(foldnorm PRIVATE ${CMAKE_DL_LIBS})
 else()
   target_sources(foldnorm PRIVATE src/cuda/absent.cpp)
 endif()

@@ -3,6 +3,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
+# ON compiles the CUDA kernels without a GPU too, and OFF never does.
+CUDA ?= IF_GPU
 CMAKE_OPTIONS ?=
 PYTEST_OPTIONS ?=
 
@@ -10,29 +12,31 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 VENV_PYTHON := $(abspath $(VENV))/bin/python
 NEED := $(PYTHON) tools/environment.py $(VENV)
 CXX_FILES = $(shell find examples include src tests torch -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-INSTALL = $(VENV_PYTHON) -m pip install --quiet --disable-pip-version-check --no-index --no-deps \
+# Verbose, or pip would hide the compiler's progress.
+INSTALL = $(VENV_PYTHON) -m pip install --verbose --disable-pip-version-check --no-index --no-deps \
 	--no-build-isolation --editable . --config-settings=build-dir=$(BUILD) \
-	$(addprefix --config-settings=cmake.define.,$(CMAKE_OPTIONS))
+	$(addprefix --config-settings=cmake.define.,FOLDNORM_CUDA=$(CUDA) $(CMAKE_OPTIONS))
+PYTEST = $(VENV_PYTHON) -m pytest --numprocesses auto --maxprocesses 12 --dist loadgroup
 
-.PHONY: run test bench build lint format sanitize clean
+.PHONY: run test test-all bench build lint format sanitize clean
 
 run: build
-	foldnorm compare examples/tanimoto.py examples/layer_norm.py
+	foldnorm compare examples/tanimoto.py examples/layer_norm.py examples/evo_norm.py
 
 bench: build
 	foldnorm bench
 
 build:
 	@$(NEED) requirements/build.txt
-	@echo "Compiling the core. With nvcc, the first time takes about seven minutes on two cores."
-	$(INSTALL)
+	@$(INSTALL)
 	@foldnorm info
 
-test: CMAKE_OPTIONS += FOLDNORM_TESTS=ON
-test: build
+test: TIER = not slow
+test test-all: CMAKE_OPTIONS += FOLDNORM_TESTS=ON
+test test-all: build
 	@$(NEED) requirements/test.txt
-	ctest --test-dir $(BUILD) --output-on-failure
-	$(VENV_PYTHON) -m pytest $(PYTEST_OPTIONS)
+	ctest --test-dir $(BUILD) --output-on-failure --parallel $$(nproc)
+	$(PYTEST) -m "$(TIER)" $(PYTEST_OPTIONS)
 
 # Without the caching allocator every tensor is an allocation of its own, with exact bounds.
 sanitize: build

@@ -1,9 +1,33 @@
-# Finds nvcc and chooses the architectures. FOLDNORM_CUDA_VERSION stays empty in a CPU-only build.
+# Finds nvcc and chooses the architectures. In a CPU-only build, FOLDNORM_CUDA_VERSION stays empty
+# and FOLDNORM_WHY_NO_CUDA has the reason.
 set(FOLDNORM_CUDA_VERSION "")
 set(FOLDNORM_CUDA_BUILT_FOR "")
-if(NOT FOLDNORM_CUDA)
-  message(STATUS "foldnorm: building for the CPU only, as asked")
+set(FOLDNORM_WHY_NO_CUDA "")
+
+macro(leave_out_cuda level why)
+  set(FOLDNORM_WHY_NO_CUDA "${why}")
+  message(${level} "foldnorm: building for the CPU only, as ${why}")
   return()
+endmacro()
+
+if(NOT FOLDNORM_CUDA)
+  leave_out_cuda(STATUS "FOLDNORM_CUDA was turned off")
+endif()
+
+set(architectures $ENV{CUDAARCHS})
+if(NOT architectures)
+  set(architectures ${CMAKE_CUDA_ARCHITECTURES})
+endif()
+execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                OUTPUT_VARIABLE listed RESULT_VARIABLE failed ERROR_QUIET)
+set(cards "")
+if(NOT failed)
+  string(REPLACE "." "" listed "${listed}")
+  string(REGEX MATCHALL "[0-9]+" cards "${listed}")
+  list(REMOVE_DUPLICATES cards)
+endif()
+if(FOLDNORM_CUDA STREQUAL "IF_GPU" AND NOT architectures AND NOT cards)
+  leave_out_cuda(STATUS "no GPU was found and CUDAARCHS named none")
 endif()
 
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
@@ -12,35 +36,22 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
     if(FOLDNORM_STRICT)
       message(FATAL_ERROR "foldnorm: nvcc was not found")
     endif()
-    message(WARNING "foldnorm: nvcc was not found, so this build is CPU-only. "
-                    "For CUDA, put nvcc on PATH or set CUDACXX, and build again.")
-    return()
+    leave_out_cuda(WARNING "nvcc was not found on PATH or in CUDACXX")
   endif()
   set(CMAKE_CUDA_COMPILER ${FOLDNORM_NVCC} CACHE FILEPATH "nvcc")
 endif()
 
-# Read before enable_language(), which fills the cache entry with the compiler's default.
-set(FOLDNORM_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}" CACHE STRING
-    "As CMAKE_CUDA_ARCHITECTURES. Empty: the cards present, else sm_80 and sm_90 with PTX")
-if(NOT FOLDNORM_CUDA_ARCHITECTURES AND NOT CMAKE_CUDA_COMPILER_VERSION AND NOT FOLDNORM_CONFIGURED)
-  set(FOLDNORM_CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CACHE STRING "" FORCE)
-endif()
-set(FOLDNORM_CONFIGURED ON CACHE INTERNAL "")
+# Left empty, it would be cached as the compiler's default, and look like a choice the next time.
+set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
 
-set(architectures ${FOLDNORM_CUDA_ARCHITECTURES})
 if(NOT architectures)
-  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-                  OUTPUT_VARIABLE cards RESULT_VARIABLE failed ERROR_QUIET)
   execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-arch OUTPUT_VARIABLE known)
-  string(REPLACE "." "" cards "${cards}")
-  string(REGEX MATCHALL "[0-9]+" cards "${cards}")
   foreach(card IN LISTS cards)
-    if(NOT failed AND known MATCHES "compute_${card}\n")
+    if(known MATCHES "compute_${card}\n")
       list(APPEND architectures ${card})
     endif()
   endforeach()
-  list(REMOVE_DUPLICATES architectures)
 endif()
 if(NOT architectures)
   set(architectures 80-real 90)

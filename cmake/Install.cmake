@@ -7,6 +7,7 @@ function(install_skeletons destination)
 endfunction()
 
 if(SKBUILD)
+  set(CMAKE_INSTALL_MESSAGE NEVER)
   # The library, and all that the PyTorch binding is later compiled from.
   install(TARGETS foldnorm LIBRARY DESTINATION foldnorm/_native)
   install(DIRECTORY include DESTINATION foldnorm/_native)

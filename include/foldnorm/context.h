@@ -5,6 +5,8 @@
 //   run(args, context, workspace)    on a CUDA device, only enqueues work on the stream
 //   run_with(args, context, source)  both in one step: it asks `source` for any scratch memory
 //   describe(args, context)          the plan that run() would follow, for people to read
+// A workspace's size follows the plan, and so the operands' dtypes, strides and alignment and the
+// context: one that was measured for other arguments may be too small.
 // They throw std::invalid_argument for wrong arguments and std::runtime_error when CUDA fails.
 #pragma once
 
@@ -36,10 +38,17 @@ struct Context {
   // Choices forced on the CUDA plan, as in "packs=2 threads=128". For tests and tuning: the names
   // follow the kernels and may change.
   std::string_view forced_plan = {};
+  // Rows of over 65,536 elements may take a launch that needs the whole card. It waits for every
+  // other stream's kernel, and so can deadlock beside one that waits for a peer, as NCCL's do. This
+  // is asked first, and true chooses a plan that reads such rows twice instead.
+  bool (*shares_card)() = nullptr;
 };
 
 // Whether work on the context's stream is recorded into a CUDA graph instead of being run.
 FOLDNORM_API bool is_capturing(const Context& context);
+
+// Whether the context's device has tensor cores for bfloat16.
+FOLDNORM_API bool has_bfloat16_mma(const Context& context);
 
 // The functions of an operator.
 #define FOLDNORM_DECLARE_OPERATOR(Args)                                                      \

@@ -51,7 +51,9 @@ struct LossTarget {
   std::int64_t ignored = 0;
 };
 
-// A loss is 1 − similarity, for each sample and class. No size is 0.
+// A loss is 1 − similarity, for each sample and class. No size is 0, and a softmax needs two
+// classes. A negative weight, or a p or t outside −0.5 to 1.5, throws on the CPU. On CUDA it makes
+// the loss of its class NaN.
 struct OverlapLoss {
   std::int64_t samples = 0;
   int classes = 0;

@@ -43,6 +43,7 @@ struct RowNormBackward {
   Vector grad_bias = {};
 };
 
+// A workspace is at most 0.6 times the size of `input` plus 8 bytes for each column, or 2.25 MiB.
 FOLDNORM_DECLARE_OPERATOR(RowNormForward);
 FOLDNORM_DECLARE_OPERATOR(RowNormBackward);
 

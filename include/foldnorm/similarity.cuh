@@ -21,13 +21,13 @@ constexpr Similarity similarity_of() {
   using Op = FormulaOp<Formula>;
   const auto forward = [](const TanimotoForward& args, const Context& context,
                           const WorkspaceSource& source) {
-    const std::optional plan = plan::checked_plan(args, context);
+    const std::optional plan = plan::checked_plan(args, context, cuda::architecture_on<Op>);
     if (!plan) return run_plainly<Op>(args, context);
     const std::size_t bytes = plan->workspace_bytes();
     cuda::run_pairs<Op>(args, *plan, context, bytes > 0 ? source(bytes).data() : nullptr);
   };
   const auto backward = [](const TanimotoBackward& args, const Context& context) {
-    const std::optional plan = plan::checked_plan(args, context);
+    const std::optional plan = plan::checked_plan(args, context, cuda::architecture_on<Op>);
     if (!plan) return run_plainly<Op>(args, context);
     cuda::run_pairs<Op>(args, *plan, context, nullptr);
   };

@@ -52,7 +52,8 @@ void check_adjacent(const char* name, const OverlapLoss& problem, const Strides&
 }
 
 Shape check_loss(const OverlapLoss& problem) {
-  const int least_classes = problem.include_background ? 1 : 2;
+  const int least_classes =
+      problem.include_background && problem.activation != Activation::softmax ? 1 : 2;
   if (problem.classes < least_classes || problem.classes > kMaxLossClasses) {
     refuse("classes is " + std::to_string(problem.classes) + ", but must be from " +
            std::to_string(least_classes) + " to " + std::to_string(kMaxLossClasses));

@@ -7,14 +7,27 @@
 #include "cuda/operators.h"
 #include "foldnorm/build_info.h"
 #include "foldnorm/floor.h"
+#include "plan/forced.h"
 
 namespace foldnorm {
 namespace {
 
+plan::Card card_for(const Context& context) {
+  return plan::Forced::parse(context.forced_plan).restrict(cuda::usable_card(context));
+}
+
 template <class Args>
-auto cuda_plan(const Args& args, const Context& context) {
+auto cuda_plan(const Args& args, const Context& context, plan::Card card) {
   const plan::Forced forced = plan::Forced::parse(context.forced_plan);
-  return plan::make_plan(args, forced.restrict(cuda::card(context.cuda_device)), forced);
+  card = forced.restrict(card);
+  auto plan = plan::make_plan(args, card, forced);
+  if constexpr (requires { plan.needs_whole_card(); }) {
+    if (plan.needs_whole_card() && context.shares_card != nullptr && context.shares_card()) {
+      card.runs_grid_at_once = false;
+      plan = plan::make_plan(args, card, forced);
+    }
+  }
+  return plan;
 }
 
 // Calls body(plan, a function that runs it), unless there is nothing to do.
@@ -22,7 +35,7 @@ template <class Args, class Body>
 void with_plan(const Args& args, const Context& context, Body body) {
   if (!api::has_work(args)) return;
   if (context.cuda_device >= 0) {
-    const auto plan = cuda_plan(args, context);
+    const auto plan = cuda_plan(args, context, cuda::usable_card(context));
     body(plan, [&](std::byte* workspace) { cuda::run(args, plan, context, workspace); });
   } else if constexpr (requires { plan::make_cpu_plan(args); }) {
     const plan::CpuPlan plan = plan::make_cpu_plan(args);
@@ -59,23 +72,28 @@ std::string describe_plan(const Args& args, const Context& context) {
 }
 
 template <class Args>
-std::optional<plan::TanimotoPlan> plan_of_similarity(const Args& args, const Context& context) {
+std::optional<plan::TanimotoPlan> plan_of_similarity(const Args& args, const Context& context,
+                                                     plan::ArchitectureOn architecture_on) {
   if (!api::has_work(args) || context.cuda_device < 0) return std::nullopt;
-  return cuda_plan(args, context);
+  const plan::Card card = cuda::usable_card(context);
+  return cuda_plan(args, context,
+                   plan::for_architecture(card, architecture_on(context.cuda_device)));
 }
 
 }  // namespace
 
 std::optional<plan::TanimotoPlan> plan::checked_plan(const TanimotoForward& args,
-                                                     const Context& context) {
-  return plan_of_similarity(args, context);
+                                                     const Context& context,
+                                                     ArchitectureOn architecture_on) {
+  return plan_of_similarity(args, context, architecture_on);
 }
 
 std::optional<plan::TanimotoPlan> plan::checked_plan(const TanimotoBackward& args,
-                                                     const Context& context) {
+                                                     const Context& context,
+                                                     ArchitectureOn architecture_on) {
   if (args.grad_sums != nullptr)
     throw std::invalid_argument("foldnorm: a Similarity takes no grad_sums");
-  return plan_of_similarity(args, context);
+  return plan_of_similarity(args, context, architecture_on);
 }
 
 #define FOLDNORM_DEFINE_OPERATOR(Args, Plan)                                               \
@@ -95,7 +113,11 @@ FOLDNORM_FOR_EACH_OPERATOR(FOLDNORM_DEFINE_OPERATOR)
 
 int most_norm_channels(const Context& context) {
   if (context.cuda_device < 0) return std::numeric_limits<int>::max();
-  return plan::most_norm_channels(cuda::card(context.cuda_device));
+  return plan::most_norm_channels(card_for(context));
+}
+
+bool has_bfloat16_mma(const Context& context) {
+  return context.cuda_device >= 0 && card_for(context).has_bfloat16_mma;
 }
 
 bool is_capturing(const Context& context) {
@@ -128,7 +150,8 @@ void move_bytes_overlapping(const void* source, void* destination, std::size_t b
 }
 
 BuildInfo build_info() {
-  return {FOLDNORM_CUDA_VERSION, FOLDNORM_CUDA_ARCHITECTURES, cpu::kernels().instruction_set};
+  return {FOLDNORM_CUDA_VERSION, FOLDNORM_CUDA_ARCHITECTURES, cpu::kernels().instruction_set,
+          FOLDNORM_WHY_NO_CUDA};
 }
 
 }  // namespace foldnorm

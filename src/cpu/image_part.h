@@ -116,7 +116,7 @@ class ImagePart {
 
   // More positions in one float32 sum would cost accuracy.
   [[nodiscard]] FOLDNORM_INLINE std::int64_t stretch() const {
-    return is_planar_ ? 32 * kPatchFloats : 2048;
+    return is_planar_ ? 64 * kPatchFloats : 2048;
   }
 
   static Moments moments_of(const Sheet<ConstVolume>& input, Run run) {

@@ -32,6 +32,10 @@ const SearchKernels& search_kernels();
 // Throws std::invalid_argument for the first label that is neither a class nor ignored.
 void check_labels(const OverlapLoss& problem);
 
+// The same for a negative weight, or an element that counts and is no probability. It returns if a
+// loss is NaN only because an operand is.
+void check_values(const OverlapLoss& problem);
+
 template <class Args>
 Kernel<Args> kernel_for([[maybe_unused]] const Args& args) {
   if constexpr (requires { args.pairs; }) {

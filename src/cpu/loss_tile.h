@@ -54,6 +54,7 @@ class LossTile {
       if (!is_labels) {
         t = floats_at<Floats>(target_, i);
         left_out = left_out || t == ignored;
+        t = OverlapMath::as_probability<Cpu>(t);
       }
       body(i, floats_at<Floats>(row(c), i), t, left_out);
     });
@@ -72,6 +73,12 @@ class LossTile {
   static constexpr std::int64_t kElements = kLeastPositions * kMaxLossClasses;
   static constexpr float kLeftOut = -1;
 
+  static FOLDNORM_INLINE void keep_probabilities(float* values, std::int64_t count) {
+    for (std::int64_t i = 0; i < count; i += kLanes)
+      store(values, DType::float32, i,
+            OverlapMath::as_probability<Cpu>(floats_at<Floats>(values, i)));
+  }
+
   void activate() {
     const int classes = problem_.classes;
     if (problem_.activation == Activation::sigmoid) {
@@ -79,7 +86,9 @@ class LossTile {
         const auto x = floats_at<Floats>(values_, i);
         store(values_, DType::float32, i, Cpu::sigmoid(x));
       }
-    } else if (problem_.activation == Activation::softmax) {
+    } else if (problem_.activation == Activation::none) {
+      keep_probabilities(values_, classes * pitch_);
+    } else {
       for_each_vector([&](std::int64_t i) FOLDNORM_LAMBDA {
         const auto at = [&](int c) FOLDNORM_LAMBDA { return floats_at<Floats>(row(c), i); };
         Floats most = at(0);

@@ -45,9 +45,9 @@ Sums<3> sum_class(LossTile& tile, int c) {
   return {{stdx::reduce(sums.value[0]), stdx::reduce(sums.value[1]), stdx::reduce(sums.value[2])}};
 }
 
-// `partials` is [class][sample][piece].
-inline void score_sums(const OverlapLossForward& args, const Sums<3>* partials,
-                       std::int64_t pieces) {
+// `partials` is [class][sample][piece]. Returns the sum of the losses.
+inline double score_sums(const OverlapLossForward& args, const Sums<3>* partials,
+                         std::int64_t pieces) {
   const OverlapLoss& problem = args.problem;
   const OverlapMath::Scoring scoring(problem);
   const std::int64_t groups = OverlapMath::groups(problem);
@@ -66,6 +66,7 @@ inline void score_sums(const OverlapLossForward& args, const Sums<3>* partials,
   }
   if (problem.reduction != Reduction::none)
     *args.loss = static_cast<float>(total / OverlapMath::divisor(problem));
+  return total;
 }
 
 inline void overlap_loss_forward(const OverlapLossForward& args, const plan::CpuPlan& plan,
@@ -88,7 +89,7 @@ inline void overlap_loss_forward(const OverlapLossForward& args, const plan::Cpu
           partials[(c * problem.samples + sample) * plan.pieces + piece] = totals[c].rounded();
       });
   if (has_stray.load(std::memory_order_relaxed)) check_labels(problem);
-  score_sums(args, partials, plan.pieces);
+  if (is_nan(static_cast<float>(score_sums(args, partials, plan.pieces)))) check_values(problem);
 }
 
 // Replaces the predictions with the gradient. What is left out gets 0, even if it is NaN.

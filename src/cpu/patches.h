@@ -7,7 +7,8 @@ namespace foldnorm::cpu::FOLDNORM_ISA {
 
 using plan::kCpuLayer;
 
-inline constexpr std::int64_t kPatchFloats = 8192;
+// A pass has up to three such buffers on the stack, of which a thread may have only 128 KiB.
+inline constexpr std::int64_t kPatchFloats = 4096;
 
 // Its rows are the channels or the positions, and its columns the others.
 template <class AnyVolume>

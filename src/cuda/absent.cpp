@@ -1,21 +1,23 @@
-// Stands in for the CUDA code in a build without nvcc.
+// Stands in for the CUDA code in a CPU-only build.
 #include <stdexcept>
 
 #include "cuda/operators.h"
+#include "foldnorm/build_info.h"
 
 namespace foldnorm::cuda {
 namespace {
 
 [[noreturn]] void refuse() {
   throw std::runtime_error(
-      "foldnorm was built without CUDA, because nvcc was not found, and cannot work on a CUDA "
-      "device. Install the CUDA toolkit, put nvcc on PATH (or set CUDACXX) and install foldnorm "
-      "again, or keep the data on the CPU.");
+      "foldnorm cannot work on a CUDA device, since this build is CPU-only: " +
+      std::string(build_info().why_no_cuda) +
+      ". Build it again with nvcc and the GPU at hand, or keep the data on the CPU.");
 }
 
 }  // namespace
 
 const plan::Card& card(int /*device*/) { refuse(); }
+plan::Card usable_card(const Context&) { refuse(); }
 
 #define FOLDNORM_REFUSE_RUN(Args, Plan) \
   void run(const Args&, const plan::Plan&, const Context&, std::byte*) { refuse(); }

@@ -5,14 +5,6 @@
 
 namespace foldnorm::cuda {
 
-// An index into a vector whose aligned runs of four are each read in one access.
-struct OneOfFour {
-  int first;
-  int j;
-
-  __device__ operator int() const { return first + j; }  // NOLINT(google-explicit-constructor)
-};
-
 // The functions are within two units in the last place. A result below 1e-38 becomes 0.
 struct Gpu {
   static __device__ __forceinline__ float select(bool holds, float chosen, float otherwise) {
@@ -35,36 +27,45 @@ struct Gpu {
     return inverse(1 + power_of_two(x * (v * -kLog2OfE)));
   }
 
-  // Without a branch, so that several are on their way at once.
+  // Without a branch, so that several are on their way at once. The clobber keeps the load behind
+  // a barrier, or a wait for the kernel that writes the vector.
   static __device__ __forceinline__ float read(const ConstVector& vector, int i, float absent) {
     const int size = vector.data != nullptr ? size_of(vector.dtype) : 0;
     unsigned short half = 0;
-    asm("{ .reg .pred wide, narrow;"
+    asm volatile(
+        "{ .reg .pred wide, narrow;"
         "  setp.eq.s32 wide, %2, 4; setp.eq.s32 narrow, %2, 2;"
         "  @wide ld.global.f32 %0, [%3]; @narrow ld.global.u16 %1, [%3]; }"
         : "+f"(absent), "+h"(half)
-        : "r"(size), "l"(address_of(vector, i, size)));
+        : "r"(size), "l"(address_of(vector, i, size))
+        : "memory");
     const float widened = vector.dtype == DType::float16 ? Pack<DType::float16, 2>{{half}}[0]
                                                          : Pack<DType::bfloat16, 2>{{half}}[0];
     return size == 2 ? widened : absent;
   }
 
-  static __device__ __forceinline__ float read(const ConstVector& vector, OneOfFour i,
-                                               float absent) {
+  // The same for an aligned run of four, in one access.
+  static __device__ __forceinline__ float4 read_four(const ConstVector& vector, int first,
+                                                     float absent) {
     const int size = vector.data != nullptr ? size_of(vector.dtype) : 0;
     float wide[] = {absent, absent, absent, absent};
     std::uint32_t low = 0;
     std::uint32_t high = 0;
-    asm("{ .reg .pred wide, narrow;"
+    asm volatile(
+        "{ .reg .pred wide, narrow;"
         "  setp.eq.s32 wide, %6, 4; setp.eq.s32 narrow, %6, 2;"
         "  @wide ld.global.v4.f32 {%0, %1, %2, %3}, [%7]; @narrow ld.global.v2.u32 {%4, %5}, [%7]; "
         "}"
         : "+f"(wide[0]), "+f"(wide[1]), "+f"(wide[2]), "+f"(wide[3]), "+r"(low), "+r"(high)
-        : "r"(size), "l"(address_of(vector, i.first, size)));
-    const float widened = vector.dtype == DType::float16
-                              ? Pack<DType::float16, 4>{{low, high}}[i.j]
-                              : Pack<DType::bfloat16, 4>{{low, high}}[i.j];
-    return size == 2 ? widened : wide[i.j];
+        : "r"(size), "l"(address_of(vector, first, size))
+        : "memory");
+    const auto element = [&](int j) {
+      const float widened = vector.dtype == DType::float16
+                                ? Pack<DType::float16, 4>{{low, high}}[j]
+                                : Pack<DType::bfloat16, 4>{{low, high}}[j];
+      return size == 2 ? widened : wide[j];
+    };
+    return {element(0), element(1), element(2), element(3)};
   }
 
   static __device__ __forceinline__ void write(const Vector& vector, int i, float value) {

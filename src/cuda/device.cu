@@ -1,4 +1,7 @@
 // Facts about each card and its streams.
+#include <cuda.h>
+#include <dlfcn.h>
+
 #include <array>
 #include <mutex>
 #include <stdexcept>
@@ -8,8 +11,6 @@
 
 namespace foldnorm::cuda {
 namespace {
-
-constexpr int kMaxDevices = 64;  // the bits of a kernel's `prepared` mask
 
 __global__ void probe() {}
 
@@ -38,24 +39,45 @@ plan::Card read_card(int device) {
     check(cudaDeviceGetAttribute(&value, which, device), "reading the card's properties");
     return value;
   };
-  cudaFuncAttributes compiled = {};
-  check(cudaFuncGetAttributes(&compiled, probe),
-        "loading the kernels (if they were built for another card, reinstall foldnorm here)");
-
+  const int architecture = architecture_of(reinterpret_cast<const void*>(probe), device);
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor);
   plan::Card card = {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
                      .resident_threads = attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
                      .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
                      .cache_bytes = attribute(cudaDevAttrL2CacheSize),
-                     .runs_grid_at_once = attribute(cudaDevAttrCooperativeLaunch) != 0};
+                     .runs_grid_at_once = attribute(cudaDevAttrCooperativeLaunch) != 0,
+                     .overlaps_launches = true,
+                     .has_quick_bit_mma = major <= 9,
+                     .has_bfloat16_mma = major >= 8};
   card.resident_clusters[1] = card.multiprocessors;
-  // The code decides, not the card: PTX for an older one has none of these instructions.
-  card.has_quick_bit_mma =
-      compiled.ptxVersion >= 80 && attribute(cudaDevAttrComputeCapabilityMajor) <= 9;
-  if (compiled.ptxVersion >= 90) {
-    card.overlaps_launches = true;
-    if (attribute(cudaDevAttrClusterLaunch) != 0) count_clusters(card);
+  if (architecture >= 90 && attribute(cudaDevAttrClusterLaunch) != 0) count_clusters(card);
+  return plan::for_architecture(card, architecture);
+}
+
+// Null in a driver that is older than the function. The runtime has loaded the driver by now.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  return driver != nullptr ? reinterpret_cast<Function*>(dlsym(driver, name)) : nullptr;
+}
+
+// Those of the stream's green context, or 0 if it has none.
+int green_multiprocessors(const Context& context) {
+  static auto* const context_of =
+      driver_function<decltype(cuStreamGetGreenCtx)>("cuStreamGetGreenCtx");
+  static auto* const resource_of =
+      driver_function<decltype(cuGreenCtxGetDevResource)>("cuGreenCtxGetDevResource");
+  CUgreenCtx green = nullptr;
+  // It fails in a thread that has no context yet, whose launch then gets the whole card's.
+  if (context_of == nullptr ||
+      context_of(static_cast<CUstream>(context.stream), &green) != CUDA_SUCCESS ||
+      green == nullptr) {
+    return 0;
   }
-  return card;
+  CUdevResource resource = {};
+  if (resource_of(green, &resource, CU_DEV_RESOURCE_TYPE_SM) != CUDA_SUCCESS)
+    throw std::runtime_error("foldnorm: CUDA failed while reading a green context's resources");
+  return static_cast<int>(resource.sm.smCount);
 }
 
 }  // namespace
@@ -74,6 +96,15 @@ const plan::Card& card(int device) {
     known[device].store(true, std::memory_order_release);
   }
   return cards[device];
+}
+
+plan::Card usable_card(const Context& context) {
+  const plan::Card& whole = card(context.cuda_device);
+  const int multiprocessors = green_multiprocessors(context);
+  if (multiprocessors == 0) return whole;
+  plan::Card part = plan::part_of(whole, multiprocessors);
+  part.runs_grid_at_once = false;  // other contexts may hold some of the same multiprocessors
+  return part;
 }
 
 bool is_capturing(const Context& context) {

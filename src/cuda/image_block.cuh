@@ -47,12 +47,25 @@ class ImageBlock {
     if (is_cluster()) await_open_mailboxes();
   }
 
-  [[nodiscard]] __device__ __forceinline__ auto channel(int j) const {
-    const int first = layer * tiling.channels + slot * kChannels;
+  [[nodiscard]] __device__ __forceinline__ int channel(int j) const {
+    return layer * tiling.channels + slot * kChannels + j;
+  }
+
+  template <class Math>
+  __device__ __forceinline__ void load_parameters(const Math& math,
+                                                  ChannelTerms<float> (&terms)[kChannels]) const {
     if constexpr (kChannels == 1) {
-      return first;
+      terms[0] = math.parameters(channel(0));
     } else {
-      return OneOfFour{first, j};
+      const ImageNorm& problem = math.args.problem;
+      const float4 weight = Gpu::read_four(problem.weight, channel(0), kNoWeight);
+      const float4 bias =
+          Math::kUsesBias ? Gpu::read_four(problem.bias, channel(0), kNoBias) : float4{};
+      const float4 v = Math::kUsesV ? Gpu::read_four(problem.v, channel(0), 1) : float4{};
+      terms[0] = math.in_channel({weight.x, bias.x, v.x}, channel(0));
+      terms[1] = math.in_channel({weight.y, bias.y, v.y}, channel(1));
+      terms[2] = math.in_channel({weight.z, bias.z, v.z}, channel(2));
+      terms[3] = math.in_channel({weight.w, bias.w, v.w}, channel(3));
     }
   }
 

@@ -28,8 +28,8 @@ __device__ __forceinline__ void differentiate(const Math<Family>& math,
   GroupScale groups[N];
   ChannelTerms<float> terms[N];
   unrolled<N>([&](int j) { groups[j] = math.saved(first_group + block.group_in_layer(j)); });
-  unrolled<N>(
-      [&](int j) { terms[j] = math.in_group(math.parameters(block.channel(j)), groups[j]); });
+  block.load_parameters(math, terms);
+  unrolled<N>([&](int j) { terms[j] = math.in_group(terms[j], groups[j]); });
 
   Sums<4> sums[N] = {};
   if (Piece::kHolds || tiling.step != Step::map) {

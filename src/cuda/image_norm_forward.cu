@@ -26,8 +26,7 @@ __global__ void __maxnreg__(registers_for<Piece>(Math<Family>::kMaximum))
   GroupScale groups[N];
   if (tiling.step == Step::map)
     unrolled<N>([&](int j) { groups[j] = math.saved(first_group + block.group_in_layer(j)); });
-  if (tiling.step != Step::fold)
-    unrolled<N>([&](int j) { terms[j] = math.parameters(block.channel(j)); });
+  if (tiling.step != Step::fold) block.load_parameters(math, terms);
   if (Piece::kHolds && tiling.is_one_team) {
     const GroupScale scale = math.scale_of(fold(piece.moments().merged()));
     if ((block.piece | threadIdx.x) == 0) math.save(first_group, scale);

@@ -79,12 +79,20 @@ __global__ void __maxnreg__(plan::kLossRegisters)
       has_stray |= targets.has_stray;
       typename Slots::Values p;
       load_predictions(problem, slots, input, position, p);
+      if (problem.activation == Activation::none) {
+        unrolled<Slots::V * Slots::K>([&](int i) {
+          float& each = p[i / Slots::K][i % Slots::K];
+          each = OverlapMath::as_probability<Gpu>(each);
+        });
+      }
       OverlapMath::with_sums_of(problem.overlap, [&](auto overlap) {
         unrolled<Slots::V>([&](int v) {
           if (!targets.counts(v)) return;
           unrolled<Slots::K>([&](int k) {
-            if (targets.counts(v, k))
-              OverlapMath::add<decltype(overlap)::value>(sums[k], p[v][k], targets.t(v, k));
+            if (!targets.counts(v, k)) return;
+            const float t = targets.t(v, k);
+            OverlapMath::add<decltype(overlap)::value>(
+                sums[k], p[v][k], kLabels ? t : OverlapMath::as_probability<Gpu>(t));
           });
         });
       });

@@ -98,11 +98,15 @@ __global__ void __launch_bounds__(plan::kMaxLossThreads, T::kBytes > kPackBytes 
   let_next_kernel_start();
   Statistic sums = {};
   if (own.is_real) {
-    own.for_each_pack([&](int /*i*/, const float* p, const T& t) {
+    own.for_each_pack([&](int /*i*/, float* p, const T& t) {
+      if (problem.activation == Activation::none)
+        unrolled<kPackElements<D>>([&](int j) { p[j] = OverlapMath::as_probability<Gpu>(p[j]); });
       Statistic of_pack = {};
       OverlapMath::with_sums_of(problem.overlap, [&](auto overlap) {
         unrolled<kPackElements<D>>([&](int j) {
-          if (t[j] != ignored) OverlapMath::add<decltype(overlap)::value>(of_pack, p[j], t[j]);
+          if (t[j] == ignored) return;
+          OverlapMath::add<decltype(overlap)::value>(of_pack, p[j],
+                                                     OverlapMath::as_probability<Gpu>(t[j]));
         });
       });
       sums = merge(sums, of_pack);

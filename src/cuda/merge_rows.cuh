@@ -17,17 +17,21 @@ __global__ void __launch_bounds__(1024)
   const float4* own = partials + min(row, rows - 1) * count;
   await_previous_kernel();
 
-  Statistic total = {};
-  for (int first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
-    Statistic parts[kInFlight] = {};
+  Statistic total = merge_in_runs(count, blockDim.x, [&](int begin, int end) {
+    Statistic run = {};
+#pragma unroll 1
+    for (int first = begin + threadIdx.x; first < end; first += kInFlight * blockDim.x) {
+      Statistic parts[kInFlight] = {};
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * blockDim.x < count)
-        parts[i] = from_slot<Statistic>(own[first + i * blockDim.x]);
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * blockDim.x < end)
+          parts[i] = from_slot<Statistic>(own[first + i * blockDim.x]);
+      }
+      const Statistic some = merge(merge(parts[0], parts[1]), merge(parts[2], parts[3]));
+      run = first == begin + threadIdx.x ? some : merge(run, some);
     }
-    const Statistic some = merge(merge(parts[0], parts[1]), merge(parts[2], parts[3]));
-    total = first == threadIdx.x ? some : merge(total, some);
-  }
+    return run;
+  });
   total = fold_to_first_thread(total, shared_memory());
   if (threadIdx.x == 0 && row < rows) finish(row, total);
 }

@@ -71,7 +71,7 @@ StagedStep fold_split_rows(const Args& args, const plan::RowNormPlan& plan, cons
   launch_merge_rows<Statistic>(workspace, args.rows, geometry.pieces * geometry.team_warps(),
                                StoreTotal{totals}, plan.overlaps_launches, context,
                                /*is_last=*/false);
-  return {plan.pass, Phase::map, totals};
+  return {plan.map_of_sum.value_or(plan.pass), Phase::map, totals};
 }
 
 RowNormBackward without_input_gradient(RowNormBackward args) {
@@ -120,14 +120,10 @@ void run(const RowNormForward& args, const plan::RowNormPlan& plan, const Contex
 
   RowNormForward folding = args;
   folding.weight = folding.bias = {};
-  RowNormForward mapping = args;
-  if (args.residual.data != nullptr) {  // the fold has written the sum
-    mapping.input = as_const(args.sum);
-    mapping.residual = {};
-  }
   with_norm(args.norm, [&](auto math) {
     using Statistic = typename decltype(math)::Statistic;
-    launch_staged(mapping, fold_split_rows<Statistic>(folding, plan, context, workspace), context);
+    launch_staged(plan::after_fold(args),
+                  fold_split_rows<Statistic>(folding, plan, context, workspace), context);
   });
 }
 

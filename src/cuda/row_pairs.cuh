@@ -87,6 +87,17 @@ __global__ void __launch_bounds__(plan::kMaxStreamedThreads)
       });
 }
 
+// Of the Op's kernels, which are all compiled together.
+template <class Op>
+int architecture_on(int device) {
+  static std::array<std::atomic<int>, kMaxDevices> known;
+  if (known.at(device) == 0) {
+    const auto kernel = streamed_backward<Op, DType::float32, plan::kStreamedPacks.front()>;
+    known[device] = architecture_of(reinterpret_cast<const void*>(kernel), device);
+  }
+  return known[device];
+}
+
 // Calls body(dtype tag, packs in flight).
 template <class Body>
 void with_streamed_variant(DType dtype, const plan::TanimotoPlan& plan, Body&& body) {

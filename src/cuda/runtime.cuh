@@ -39,6 +39,15 @@ class DeviceGuard {
   int previous_ = 0;
 };
 
+// That which the kernel's loaded code was written for, such as 86.
+inline int architecture_of(const void* kernel, int device) {
+  const DeviceGuard guard(device);
+  cudaFuncAttributes compiled = {};
+  check(cudaFuncGetAttributes(&compiled, kernel),
+        "loading the kernels (if they were built for another card, build them again here)");
+  return compiled.ptxVersion;
+}
+
 inline void raise_limits(const void* kernel, int shared_bytes, bool clusters) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "raising a kernel's shared memory");

@@ -123,10 +123,12 @@ __global__ void __launch_bounds__(1024)
   const unsigned count = job.depth * job.width;
   await_previous_kernel();
 
-  const Entry total = merge_range<Entry>(own, table.length, count, [&](unsigned i) {
-    const unsigned depth = i / job.by_width;
-    const Partial<Entry> partial = partials[depth * pitch + (i - depth * job.width)];
-    return partial.entry;
+  const Entry total = merge_in_runs(count, table.length, [&](unsigned begin, unsigned end) {
+    return merge_range<Entry>(begin + own, table.length, end, [&](unsigned i) {
+      const unsigned depth = i / job.by_width;
+      const Partial<Entry> partial = partials[depth * pitch + (i - depth * job.width)];
+      return partial.entry;
+    });
   });
   if (table.length == 1) {
     if (first_row + segment < job.rows) finish(which, row, total);

@@ -207,8 +207,8 @@ void run(const ExactTanimotoForward& exact, const plan::ExactPlan& plan, const C
   const TanimotoForward& args = exact.problem;
   auto* running = reinterpret_cast<float4*>(workspace);
   for (const ExactPart& part : plan.parts) {
-    const Finish finish = {Tanimoto::results(args), part.first_row, running, part.first_column > 0,
-                           part.first_column + part.width == args.width};
+    const Finish finish = {Tanimoto::results(args, /*is_exact=*/true), part.first_row, running,
+                           part.first_column > 0, part.first_column + part.width == args.width};
     float4* partials = part.lines_in_row() > 1 ? running + 1 : nullptr;
     with_index<plan::kExactVectors.size()>(plan.variant, [&](auto index) {
       with_dtype(args.x.dtype, [&](auto tag) {

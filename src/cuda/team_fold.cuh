@@ -101,6 +101,24 @@ __device__ __forceinline__ Moments share(Moments first, int lanes) {
           __shfl_sync(kAllLanes, first.squared_deviations, 0, lanes)};
 }
 
+// Merges merge_run(begin, end) over runs of the `count` entries that `threads` share. Thousands of
+// like terms in one float32 sum round the same way each time, and cost it two digits.
+template <class MergeRun>
+__device__ __forceinline__ auto merge_in_runs(unsigned count, unsigned threads,
+                                              MergeRun merge_run) {
+  constexpr unsigned kRunLength = 256;  // for each thread, which adds them four at a time
+  decltype(merge_run(0U, 0U)) total = {};
+  unsigned begin = 0;
+#pragma unroll 1
+  do {
+    const unsigned end = min(begin + kRunLength * threads, count);
+    const auto run = merge_run(begin, end);
+    total = begin == 0 ? run : merge(total, run);
+    begin = end;
+  } while (begin < count);
+  return total;
+}
+
 // Adds up four floats from each of `layers` places, `pitch` floats apart, in order.
 __device__ __forceinline__ Sums<4> sum_layers(const float* first, int layers, int pitch) {
   Sums<4> total = {};

@@ -39,6 +39,9 @@ template <class Family, class Device, class Args>
 class ImageMath {
  public:
   static constexpr bool kMaximum = std::is_same_v<Family, Maximum>;
+  static constexpr bool kForward = std::is_same_v<Args, ImageNormForward>;
+  static constexpr bool kUsesV = !std::is_same_v<Family, NormThenGate>;
+  static constexpr bool kUsesBias = kForward || std::is_same_v<Family, NormThenGate>;
   using Terms = ChannelTerms<float>;
 
   explicit ImageMath(const Args& args)
@@ -55,14 +58,18 @@ class ImageMath {
   }
 
   // All but what depends on the group.
-  template <class Index>
-  [[nodiscard]] FOLDNORM_INLINE Terms parameters(Index channel) const {
-    const ImageNorm& problem = args.problem;
-    Terms terms = {.weight = Device::read(problem.weight, channel, kNoWeight),
-                   .bias = Device::read(problem.bias, channel, kNoBias),
-                   .v = Device::read(problem.v, channel, 1)};
+  [[nodiscard]] FOLDNORM_INLINE Terms parameters(int channel) const {
+    return in_channel(
+        {.weight = Device::read(args.problem.weight, channel, kNoWeight),
+         .bias = kUsesBias ? Device::read(args.problem.bias, channel, kNoBias) : kNoBias,
+         .v = kUsesV ? Device::read(args.problem.v, channel, 1) : 1},
+        channel);
+  }
+
+  // The same from a weight, a bias and a v that have been read.
+  [[nodiscard]] FOLDNORM_INLINE Terms in_channel(Terms terms, int channel) const {
     if constexpr (kMaximum) {
-      if (problem.formula == ImageFormula::evo_norm_b2) terms.v = -1;
+      if (args.problem.formula == ImageFormula::evo_norm_b2) terms.v = -1;
       terms.floor = floor_of(channel);
     }
     return terms;
@@ -87,6 +94,7 @@ class ImageMath {
                                  : problem.formula <= ImageFormula::evo_norm_b0;
     float square = multiply_add(group.squared_deviations, group_share_, problem.eps);
     if (!is_centered) square = multiply_add(group.mean, group.mean, square);
+    square = nan_if_infinite(square);
     return {is_centered ? group.mean : 0, kMaximum ? square_root(square) : inverse_sqrt(square)};
   }
 
@@ -98,7 +106,7 @@ class ImageMath {
   }
 
   FOLDNORM_INLINE void save_batch(int channel, const Moments& batch) const {
-    const float variance = batch.squared_deviations * batch_share_;
+    const float variance = nan_if_infinite(batch.squared_deviations * batch_share_);
     statistics()[first_channel_ + channel] = {batch.mean, square_root(variance + args.problem.eps)};
     if (args.running_var.data == nullptr || batch_size_ < 2) return;
     Device::write(args.running_var, channel,
@@ -115,8 +123,13 @@ class ImageMath {
       if (args.problem.training) {
         const float of_batch =
             -terms.weight * batch.value[1] * batch_share_ * Device::inverse(terms.floor);
+        // Two pulls, each about its own mean. The stronger may be huge where x barely differs from
+        // its mean, and would cancel about the other's.
+        const float batch_mean = statistics()[first_channel_ + channel].mean;
+        const bool is_batch_stronger = fabsf(of_batch) > fabsf(terms.slope);
+        terms.shift = (is_batch_stronger ? -terms.slope : of_batch) * (terms.mean - batch_mean);
         terms.slope += of_batch;
-        terms.shift = of_batch * (terms.mean - statistics()[first_channel_ + channel].mean);
+        if (is_batch_stronger) terms.mean = batch_mean;
       }
     } else if (is_scaled()) {
       const float share = -terms.scale * group_share_;
@@ -142,8 +155,6 @@ class ImageMath {
   Args args;
 
  private:
-  static constexpr bool kForward = std::is_same_v<Args, ImageNormForward>;
-
   [[nodiscard]] FOLDNORM_INLINE bool is_scaled() const {
     return !std::is_same_v<Family, GateThenScale> || args.problem.spread != Spread::none;
   }

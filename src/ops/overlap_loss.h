@@ -16,6 +16,16 @@ struct OverlapMath {
   static constexpr int kMismatch = 1;  // Σ(p − t)², or for plain Dice Σ(p + t − 2pt)
   static constexpr int kNeither = 2;   // Σ(1 − p)(1 − t), for the complement
 
+  // Further from a half than this, a value is no probability but a logit, or a mask's 255.
+  // Resampled soft labels overshoot 0 and 1 by less.
+  static constexpr float kMostFromHalf = 1;
+
+  // Gives NaN for such a value, which spoils the loss of its class.
+  template <class Device, class V>
+  static FOLDNORM_INLINE V as_probability(const V& value) {
+    return Device::select(Device::magnitude(value - 0.5F) <= kMostFromHalf, value, V(NAN));
+  }
+
   // The gradient by p is own * p + other * t + constant, and that by t has the two exchanged.
   struct Slopes {
     float own;
@@ -114,8 +124,8 @@ struct OverlapMath {
       return shared_factor() * sums.value[sum] + eps_;
     }
     [[nodiscard]] FOLDNORM_INLINE float factor(int c) const {
-      return (weight_ != nullptr ? weight_[c - first_class_] : 1.0F) *
-             (has_complement() ? 0.5F : 1.0F);
+      const float weight = weight_ != nullptr ? weight_[c - first_class_] : 1.0F;
+      return (weight < 0 ? NAN : weight) * (has_complement() ? 0.5F : 1.0F);
     }
 
     const float* weight_;

@@ -28,6 +28,12 @@ FOLDNORM_INLINE V multiply_add(const V& a, const V& b, const V& c) {
 #endif
 }
 
+// A sum that has overflowed would turn whatever it divides into a plausible 0.
+template <class V>
+FOLDNORM_INLINE V nan_if_infinite(const V& sum) {
+  return multiply_add<V>(sum, 0.0F, sum);
+}
+
 FOLDNORM_INLINE float inverse_sqrt(float x) {
 #ifdef __CUDA_ARCH__
   return rsqrtf(x);

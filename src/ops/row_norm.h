@@ -26,6 +26,10 @@ struct RowScale {
   float rstd;
 };
 
+FOLDNORM_INLINE float rstd_of(float squares, float inverse_width, float eps) {
+  return inverse_sqrt(nan_if_infinite(multiply_add(squares, inverse_width, eps)));
+}
+
 template <Norm kNorm>
 struct RowNorm {
   static constexpr bool kCentered = kNorm == Norm::layer;
@@ -46,9 +50,9 @@ struct RowNorm {
 
   static FOLDNORM_INLINE RowScale scale(const Statistic& row, float inverse_width, float eps) {
     if constexpr (kCentered) {
-      return {row.mean, inverse_sqrt(multiply_add(row.squared_deviations, inverse_width, eps))};
+      return {row.mean, rstd_of(row.squared_deviations, inverse_width, eps)};
     } else {
-      return {0, inverse_sqrt(multiply_add(row.value[0], inverse_width, eps))};
+      return {0, rstd_of(row.value[0], inverse_width, eps)};
     }
   }
 

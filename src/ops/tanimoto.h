@@ -14,13 +14,16 @@ struct Tanimoto {
   // before it waits.
   struct Results {
     float eps;
+    bool is_exact;  // has the eager expression's bits, even where its sums overflow
     float* similarity;
     float* sums;
     std::int64_t sums_apart;
 
     FOLDNORM_INLINE void operator()(std::int64_t index, const Statistic<>& total) const {
-      if (similarity != nullptr)
-        similarity[index] = (total.value[0] + eps) / denominator(total, eps);
+      if (similarity != nullptr) {
+        const float below = denominator(total, eps);
+        similarity[index] = (total.value[0] + eps) / (is_exact ? below : nan_if_infinite(below));
+      }
       if (sums == nullptr) return;
       for (int i = 0; i < 3; ++i) sums[place_of(index, i, sums_apart)] = total.value[i];
     }
@@ -55,12 +58,12 @@ struct Tanimoto {
 
   template <class V>
   static FOLDNORM_INLINE V similarity(const Statistic<V>& sums, float eps) {
-    return (sums.value[0] + eps) / denominator(sums, eps);
+    return (sums.value[0] + eps) / nan_if_infinite(denominator(sums, eps));
   }
 
   template <class Forward>
-  static FOLDNORM_INLINE Results results(const Forward& args) {
-    return {args.eps, args.similarity, args.sums, args.sums_apart};
+  static FOLDNORM_INLINE Results results(const Forward& args, bool is_exact = false) {
+    return {args.eps, is_exact, args.similarity, args.sums, args.sums_apart};
   }
 
   // What a backward pass reads for one result.

@@ -20,9 +20,29 @@ struct Card {
   int max_cluster = 1;             // 1: no clusters
   bool overlaps_launches = false;  // programmatic dependent launch
   bool has_quick_bit_mma = false;  // a 1-bit MMA with AND that is not emulated
+  bool has_bfloat16_mma = false;
   // By cluster size: how many run at once with one block on each multiprocessor. A cluster cannot
   // span two groups of multiprocessors, so some sizes leave part of the card idle.
   std::array<int, kMaxCluster + 1> resident_clusters = {};
 };
+
+// What is left of a card to code for an architecture such as 86. PTX for an older card runs on a
+// newer one, but without the newer one's instructions.
+constexpr Card for_architecture(Card card, int architecture) {
+  if (architecture < 90) {
+    card.max_cluster = 1;
+    card.overlaps_launches = false;
+  }
+  if (architecture < 80) card.has_quick_bit_mma = false;
+  return card;
+}
+
+// Some multiprocessors of a card. They may lie in any of its groups, so no cluster is sure to fit.
+constexpr Card part_of(Card card, int multiprocessors) {
+  card.multiprocessors = multiprocessors;
+  card.resident_clusters = {0, multiprocessors};
+  card.max_cluster = 1;
+  return card;
+}
 
 }  // namespace foldnorm::plan

@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "plan/forced.h"
 #include "plan/image_pass.h"
 
 namespace foldnorm::plan {

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "foldnorm/channel_norm.h"
-#include "plan/forced.h"
 #include "plan/segments.h"
 #include "plan/tile.h"
 

@@ -5,6 +5,8 @@
 #include <bit>
 #include <limits>
 
+#include "plan/forced.h"
+
 namespace foldnorm::plan {
 namespace {
 

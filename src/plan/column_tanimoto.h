@@ -2,7 +2,6 @@
 #pragma once
 
 #include "foldnorm/tanimoto.h"
-#include "plan/forced.h"
 #include "plan/geometry.h"
 
 namespace foldnorm::plan {

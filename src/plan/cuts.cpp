@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "plan/forced.h"
+
 namespace foldnorm::plan {
 namespace {
 
@@ -34,12 +36,12 @@ Cut cut_for(Variant variant, const RowTraffic& traffic, std::int64_t pieces) {
   return cut_into(traffic.row_packs(), static_cast<int>(pieces), variant.holds / traffic.pack());
 }
 
+}  // namespace
+
 Cut split_cut(const RowTraffic& traffic) {
   if (!traffic.ragged()) return {16 / traffic.pack(), 128, Join::split};
   return {size_of(traffic.inputs[0].dtype) == 2 ? 22 : 21, 128, Join::split};
 }
-
-}  // namespace
 
 Cut cut_into(std::int64_t row_packs, int pieces, int most_packs) {
   const std::int64_t piece_packs = ceil_div(row_packs, pieces);
@@ -126,7 +128,7 @@ Cut staged_cut(const RowTraffic& traffic, std::span<const Variant> variants, int
 std::optional<Cut> relay_cut(const RowTraffic& traffic, std::span<const Variant> variants,
                              const Card& card) {
   // A split row's second read is cheap while L2 holds the whole problem.
-  if (!card.runs_grid_at_once ||
+  if (!card.runs_grid_at_once || traffic.width <= kMostWidthWithoutRelay ||
       traffic.rows * traffic.width * traffic.input_bytes() <= card.cache_bytes / 2) {
     return std::nullopt;
   }

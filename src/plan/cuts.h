@@ -5,6 +5,9 @@
 
 namespace foldnorm::plan {
 
+// For a row that is read twice.
+Cut split_cut(const RowTraffic& traffic);
+
 // The fewest threads that hold a row in `pieces` pieces with at most `most_packs` each.
 Cut cut_into(std::int64_t row_packs, int pieces, int most_packs);
 

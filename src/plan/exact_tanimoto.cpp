@@ -6,6 +6,8 @@
 #include <bit>
 #include <limits>
 
+#include "plan/forced.h"
+
 namespace foldnorm::plan {
 namespace {
 

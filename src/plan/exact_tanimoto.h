@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "ops/tanimoto.h"
-#include "plan/forced.h"
 #include "plan/geometry.h"
 
 namespace foldnorm::plan {

@@ -3,6 +3,8 @@
 #include <bit>
 #include <limits>
 
+#include "plan/forced.h"
+
 namespace foldnorm::plan {
 namespace {
 

@@ -12,7 +12,6 @@
 #include <array>
 
 #include "ops/fingerprints.h"
-#include "plan/forced.h"
 #include "plan/geometry.h"
 
 namespace foldnorm::plan {

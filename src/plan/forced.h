@@ -40,8 +40,13 @@ struct Forced {
   std::optional<int> mma;       // fingerprints: 0 counts by popcount
   std::optional<int> growth;    // top-k: from one sample to the next
   std::optional<int> crowded;   // top-k: 1 leaves too little room for the candidates
-  std::optional<int> hopper;    // 0: as on a card without clusters and overlapping launches
   int count = 0;                // of the choices above that are set
+
+  // These plan for a lesser card than the one that runs the plan.
+  std::optional<int> hopper;  // 0: as before sm_90, without clusters and overlapping launches
+  std::optional<int> ampere;  // 0: as before sm_80, without the 1-bit and bfloat16 MMAs too
+  std::optional<int> sms;     // multiprocessors, without clusters
+  std::optional<int> shared;  // KiB of shared memory
 
   // Reads "name=value name=value". Throws std::invalid_argument.
   static Forced parse(std::string_view text);
@@ -49,7 +54,7 @@ struct Forced {
   [[nodiscard]] bool needs_staging() const {
     return staged == 1 || general == 1 || split == 1 || relay == 1;
   }
-  [[nodiscard]] bool leaves_all_free() const { return count == (hopper ? 1 : 0); }  // but the card
+  [[nodiscard]] bool leaves_all_free() const { return count == 0; }
   [[nodiscard]] Card restrict(Card card) const;
 };
 

@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "foldnorm/types.h"
@@ -14,6 +15,8 @@
 #include "plan/card.h"
 
 namespace foldnorm::plan {
+
+struct Forced;  // only the plans include it, so that a new choice rebuilds no kernel
 
 inline constexpr int kStatisticBytes = 16;  // room for any statistic, moved in one access
 

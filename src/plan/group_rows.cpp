@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "plan/cuts.h"
+#include "plan/forced.h"
 #include "plan/image_layers.h"
 
 namespace foldnorm::plan {

@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "plan/forced.h"
 #include "plan/image_layers.h"
 
 namespace foldnorm::plan {

@@ -1,6 +1,7 @@
 // The figures are from an H100.
 #include "plan/image_cuts.h"
 
+#include "plan/forced.h"
 #include "plan/held_cuts.h"
 #include "plan/tiled_cuts.h"
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "plan/forced.h"
 #include "plan/image_pass.h"
 
 namespace foldnorm::plan {

@@ -1,5 +1,6 @@
 #include "plan/image_norm.h"
 
+#include "plan/forced.h"
 #include "plan/group_rows.h"
 #include "plan/image_cuts.h"
 

@@ -9,7 +9,6 @@
 #include <optional>
 
 #include "ops/image_norm.h"
-#include "plan/forced.h"
 #include "plan/geometry.h"
 #include "plan/segments.h"
 #include "plan/tile.h"

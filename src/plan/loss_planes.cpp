@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "plan/forced.h"
+
 namespace foldnorm::plan {
 namespace {
 

@@ -5,6 +5,7 @@
 #include <bit>
 #include <limits>
 
+#include "plan/forced.h"
 #include "plan/loss_planes.h"
 
 namespace foldnorm::plan {

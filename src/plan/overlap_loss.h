@@ -5,7 +5,6 @@
 #include <array>
 
 #include "ops/overlap_loss.h"
-#include "plan/forced.h"
 #include "plan/geometry.h"
 #include "plan/tile.h"
 

@@ -4,7 +4,6 @@
 #include <array>
 
 #include "ops/row_norm.h"
-#include "plan/forced.h"
 #include "plan/geometry.h"
 #include "plan/segments.h"
 
@@ -100,6 +99,18 @@ constexpr std::int64_t shifted_body(std::int64_t width, int pack) {
   return (width - (2 * pack - 1)) / pack * pack;
 }
 
+// A relay waits until the whole card is free. Models have widths up to this one, and run beside
+// other streams' kernels.
+inline constexpr std::int64_t kMostWidthWithoutRelay = 65536;
+
+// What the map of split rows reads and writes, after their fold has written the sum.
+inline RowNormForward after_fold(RowNormForward args) {
+  if (args.residual.data != nullptr) args.input = as_const(args.sum);
+  args.residual = {};
+  args.sum = {};
+  return args;
+}
+
 inline constexpr int kStagedInputs = 3;
 
 // An operand's place in shared memory.
@@ -160,6 +171,8 @@ struct ColumnBlocks {
 struct RowNormPlan {
   // If its rows are split and need a fold, the pass runs twice: to fold, then to map.
   RowPass pass;
+  // Takes the place of the second run if that reads the sum, which has a dtype of its own.
+  std::optional<RowPass> map_of_sum;
   ColumnBlocks column_blocks;
   // The kernel that adds up the row blocks' gradients: threads across the row, four columns each,
   // by threads down the row blocks.
@@ -174,6 +187,7 @@ struct RowNormPlan {
   std::size_t totals_bytes = 0;
   std::size_t gradients_bytes = 0;
 
+  [[nodiscard]] bool needs_whole_card() const { return pass.geometry.relayed; }
   [[nodiscard]] std::size_t workspace_bytes() const {
     return partials_bytes + totals_bytes + gradients_bytes;
   }

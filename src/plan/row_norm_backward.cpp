@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "plan/cuts.h"
+#include "plan/forced.h"
 
 namespace foldnorm::plan {
 namespace {

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "plan/cuts.h"
+#include "plan/forced.h"
 #include "plan/row_norm_resident.h"
 
 namespace foldnorm::plan {
@@ -206,9 +207,12 @@ std::optional<RowPass> plan_singles(const RowTraffic& traffic, const Card& card,
   return singles_pass(traffic, *cut, teams_in_block(cut->threads, 128, traffic.rows), card);
 }
 
+RowTraffic traffic_of(const RowNormForward& args) {
+  return {args.rows, args.width, {args.input, args.residual}, {args.output, args.sum}};
+}
+
 RowPass plan_rows(const RowNormForward& args, const Card& card, const Forced& forced) {
-  const RowTraffic traffic = {
-      args.rows, args.width, {args.input, args.residual}, {args.output, args.sum}};
+  const RowTraffic traffic = traffic_of(args);
   const bool invariant = args.width <= kInvariantWidth;
   const bool aligned =
       traffic.uniform() && starts_aligned(as_row(args.weight)) && starts_aligned(as_row(args.bias));
@@ -239,6 +243,11 @@ RowPass plan_rows(const RowNormForward& args, const Card& card, const Forced& fo
 RowNormPlan make_plan(const RowNormForward& args, const Card& card, const Forced& forced) {
   RowNormPlan plan = {.pass = plan_rows(args, card, forced),
                       .overlaps_launches = card.overlaps_launches};
+  if (plan.pass.geometry.split() && args.residual.data != nullptr) {
+    const RowTraffic traffic = traffic_of(after_fold(args));
+    plan.map_of_sum = plan_staged(traffic, split_cut(traffic), card, {});
+    plan.map_of_sum->reversed = plan.pass.reversed;
+  }
   size_statistics_workspace(args.rows, plan);
   return plan;
 }

@@ -3,11 +3,14 @@
 
 #include <algorithm>
 
+#include "plan/forced.h"
+
 namespace foldnorm::plan {
 namespace {
 
 // Narrower rows fit in a cluster, or are read twice from L2 on a card without clusters.
 constexpr std::int64_t kLeastRowPacks = std::int64_t{kMaxCluster} * 4 * 512;
+static_assert(kLeastRowPacks * pack_elements(DType::float32) >= kMostWidthWithoutRelay);
 // With room for fewer, the relay would be too large a share of each turn.
 constexpr int kLeastRoomInPacks = 8;
 // None leaves memory idle, and of more, some are pushed out of L2 again: up to 10% either way.

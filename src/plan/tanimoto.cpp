@@ -4,6 +4,8 @@
 #include <bit>
 #include <span>
 
+#include "plan/forced.h"
+
 namespace foldnorm::plan {
 namespace {
 

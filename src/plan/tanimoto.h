@@ -4,7 +4,6 @@
 #include <array>
 
 #include "foldnorm/tanimoto.h"
-#include "plan/forced.h"
 #include "plan/geometry.h"
 #include "plan/tile.h"
 
@@ -44,10 +43,16 @@ TanimotoPlan make_plan(const TanimotoForward& args, const Card& card, const Forc
 TanimotoPlan make_plan(const TanimotoBackward& args, const Card& card, const Forced& forced);
 std::string describe(const TanimotoPlan& plan);
 
-// For a user's own similarity: checks the arguments, and plans if a CUDA device has work to do.
+// Gives the architecture of the code that a device has loaded for some kernels.
+using ArchitectureOn = int (*)(int device);
+
+// For a user's own similarity: checks the arguments, and plans if a CUDA device has work to do. Its
+// kernels are not the library's, and may be built for an older card.
 FOLDNORM_API std::optional<TanimotoPlan> checked_plan(const TanimotoForward& args,
-                                                      const Context& context);
+                                                      const Context& context,
+                                                      ArchitectureOn architecture_on);
 FOLDNORM_API std::optional<TanimotoPlan> checked_plan(const TanimotoBackward& args,
-                                                      const Context& context);
+                                                      const Context& context,
+                                                      ArchitectureOn architecture_on);
 
 }  // namespace foldnorm::plan

@@ -4,6 +4,7 @@
 #include <bit>
 #include <stdexcept>
 
+#include "plan/forced.h"
 #include "plan/image_layers.h"
 
 namespace foldnorm::plan {

@@ -2,6 +2,7 @@
 
 #include "cards.h"
 #include "plan/fingerprints.h"
+#include "plan/forced.h"
 
 namespace foldnorm::plan {
 namespace {

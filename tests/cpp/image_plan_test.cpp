@@ -2,6 +2,7 @@
 
 #include "cards.h"
 #include "plan/channel_norm.h"
+#include "plan/forced.h"
 #include "plan/image_norm.h"
 
 namespace foldnorm::plan {

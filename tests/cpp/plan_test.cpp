@@ -6,6 +6,7 @@
 #include <set>
 
 #include "cards.h"
+#include "plan/forced.h"
 #include "plan/row_norm.h"
 #include "plan/tanimoto.h"
 

@@ -7,6 +7,7 @@
 #include "cards.h"
 #include "plan/column_tanimoto.h"
 #include "plan/exact_tanimoto.h"
+#include "plan/forced.h"
 #include "plan/overlap_loss.h"
 
 namespace foldnorm::plan {
