@@ -13,9 +13,9 @@ inline bool is_planes(const Tensor& image) {
 }
 
 // Otherwise the channels are taken as rows, after a copy if they are planes.
-inline bool channel_kernels_serve(const Tensor& image) {
+inline bool channel_kernels_serve(const Tensor& image, Direction direction) {
   return is_planes(image) && image.numel() > 0 &&
-         image.size(1) <= most_norm_channels(context_for(image));
+         image.size(1) <= most_norm_channels(*WatchedContext(image, direction));
 }
 
 // The problem, and the tensors that it points into.

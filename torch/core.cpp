@@ -1,7 +1,8 @@
 #include "core.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
+#include <ATen/cuda/EmptyTensor.h>
+#include <pybind11/pybind11.h>
 #include <sys/mman.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
@@ -14,6 +15,14 @@ namespace {
 void on_torch_threads(std::int64_t count,
                       const std::function<void(std::int64_t, std::int64_t)>& body) {
   at::parallel_for(0, count, 1, body);
+}
+
+// NCCL's kernels then run beside ours.
+bool is_distributed() {
+  const pybind11::gil_scoped_acquire held;
+  const auto distributed = pybind11::module_::import("torch.distributed");
+  return distributed.attr("is_available")().cast<bool>() &&
+         distributed.attr("is_initialized")().cast<bool>();
 }
 
 // A large result is fresh memory, and faulting it in 4 KiB at a time takes longer than the kernel.
@@ -58,7 +67,7 @@ DType dtype_of(const Tensor& tensor) {
 
 Context context_for(const Tensor& tensor) {
   if (tensor.is_cpu()) return {.parallel_for = on_torch_threads};
-  Context context = {.cuda_device = tensor.get_device()};
+  Context context = {.cuda_device = tensor.get_device(), .shares_card = is_distributed};
 #ifdef USE_CUDA
   TORCH_CHECK(aoti_torch_get_current_cuda_stream(context.cuda_device, &context.stream) ==
                   AOTI_TORCH_SUCCESS,
@@ -117,11 +126,8 @@ Tensor allocate(c10::SymIntArrayRef sizes, const Tensor& beside, at::ScalarType 
                 at::MemoryFormat format) {
 #ifdef USE_CUDA
   // Past the dispatcher, which takes as long as the allocator.
-  if (beside.is_cuda()) {
-    const c10::DeviceGuard guard(beside.device());
-    return at::detail::empty_generic(C10_AS_INTARRAYREF_SLOW(sizes), c10::GetAllocator(at::kCUDA),
-                                     c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype, format);
-  }
+  if (beside.is_cuda())
+    return at::detail::empty_cuda(C10_AS_INTARRAYREF_SLOW(sizes), dtype, beside.device(), format);
 #endif
   return prepared_for_writing(at::empty_symint(sizes, beside.options().dtype(dtype), format));
 }

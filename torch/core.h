@@ -84,17 +84,30 @@ void run_with_workspace(const Tensor& beside, const Args& args, const Context& c
   });
 }
 
+// A tensor's context, with the choices that the plan log forces.
+class WatchedContext {
+ public:
+  WatchedContext(const Tensor& tensor, Direction direction) : context_(context_for(tensor)) {
+    if (!PlanLog::active()) return;
+    forced_ = PlanLog::forced(direction);
+    context_.forced_plan = forced_;
+  }
+  WatchedContext(const WatchedContext&) = delete;
+  WatchedContext& operator=(const WatchedContext&) = delete;
+
+  const Context& operator*() const { return context_; }
+
+ private:
+  std::string forced_;
+  Context context_;
+};
+
 // Runs an operator on the device of `beside`, under the eyes of the plan log.
 template <class Args>
 void run_beside(const Tensor& beside, const Args& args, Direction direction) try {
-  Context context = context_for(beside);
-  std::string forced;
-  if (PlanLog::active()) {
-    forced = PlanLog::forced(direction);
-    context.forced_plan = forced;
-    PlanLog::add(describe(args, context));
-  }
-  run_with_workspace(beside, args, context);
+  const WatchedContext context(beside, direction);
+  if (PlanLog::active()) PlanLog::add(describe(args, *context));
+  run_with_workspace(beside, args, *context);
 } catch (const std::invalid_argument& error) {
   TORCH_CHECK(false, error.what());  // a RuntimeError, however the operator was entered
 }

@@ -35,6 +35,8 @@ class PairsOfRows {
 };
 
 void check_packed(const Tensor& queries, const Tensor& targets) {
+  check_dense("queries", queries);
+  check_dense("targets", targets);
   check_same_device("queries", queries, "targets", targets);
   TORCH_CHECK(has_kernels(queries.device()),
               "foldnorm: fingerprints must be on the CPU or a CUDA device, got ", queries.device());

@@ -20,16 +20,9 @@ void check_parameters(const ImageOperands& operands) {
   check_for_each_channel("v", operands.v, operands.input);
 }
 
-void check_groups(const Tensor& input, std::int64_t groups) {
-  TORCH_CHECK(groups > 0 && input.sym_size(1) % groups == 0, "foldnorm: input has shape ",
-              input.sym_sizes(), " and there are ", groups,
-              " groups, but their number must be positive and divide the ", input.sym_size(1),
-              " channels");
-}
-
 bool image_kernels_serve(const ImageOperands& operands) {
   return kernels_serve(operands.input, operands.weight, operands.bias, operands.v) &&
-         operands.input.sym_numel() != 0 &&
+         !is_surely(operands.input.sym_numel(), 0) &&
          operands.input.sym_size(1) <= std::numeric_limits<std::int32_t>::max();
 }
 
@@ -44,8 +37,7 @@ Tensor group_norm(const Tensor& input, std::int64_t groups, const MaybeTensor& w
                   const MaybeTensor& bias, double eps, std::optional<std::string_view> activation,
                   MaybeDType out_dtype) {
   check_norm_operand("input", input);
-  TORCH_CHECK(input.dim() >= 2, "foldnorm: input has shape ", input.sym_sizes(),
-              ", but must be (N, C, ...)");
+  check_has_channels(input);
   check_groups(input, groups);
   const ImageOperands operands = {input, weight, bias};
   check_parameters(operands);
@@ -128,6 +120,10 @@ void implement_image_norms(torch::Library& library) {
 TORCH_LIBRARY_IMPL(foldnorm, CompositeImplicitAutograd, library) { implement_image_norms(library); }
 TORCH_LIBRARY_IMPL(foldnorm, FuncTorchBatchedDecomposition, library) {
   implement_image_norms(library);
+}
+// It may write to running_var, so functionalize must meet the steps and not the whole.
+TORCH_LIBRARY_IMPL(foldnorm, FuncTorchDynamicLayerFrontMode, library) {
+  library.impl("evo_norm_b", evo_norm_b);
 }
 
 }  // namespace foldnorm::binding

@@ -1,9 +1,9 @@
 // Connects the image norms' kernels to autograd.
 #include <torch/csrc/autograd/autograd.h>
-#include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
 #include "image_norm_composite.h"
+#include "saved_tensors.h"
 
 namespace foldnorm::binding {
 namespace {
@@ -33,6 +33,7 @@ Tensors composite_image_gradients(const Tensor& grad, const Tensors& saved,
 }
 
 struct FusedImageNorm : torch::autograd::Function<FusedImageNorm> {
+  static constexpr bool is_traceable = true;  // by compiled autograd
   // The options and eps, in one entry since each costs a hash table's node.
   using Saved =
       std::tuple<std::int64_t, std::int64_t, std::int64_t, std::int64_t, std::int64_t, double>;
@@ -51,7 +52,8 @@ struct FusedImageNorm : torch::autograd::Function<FusedImageNorm> {
   }
 
   static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& grads) {
-    const Tensors saved = context->get_saved_variables();
+    const Tensors saved =
+        saved_tensors(*context, grads, {"input", "weight", "bias", "v", "statistics"});
     std::array<std::int64_t, 5> options = {};
     double eps = 0;
     std::tie(options[0], options[1], options[2], options[3], options[4], eps) =

@@ -20,8 +20,10 @@ struct ImageOptions {
   }
 
   static ImageOptions from_list(at::IntArrayRef list) {
-    return {static_cast<ImageFormula>(list.at(0)), static_cast<Gate>(list.at(1)),
-            static_cast<Spread>(list.at(2)), list.at(3) != 0, list.at(4)};
+    TORCH_CHECK(list.size() == 5, "foldnorm: options is ", list, ", but must have 5 values");
+    return {checked_option("formula", list[0], ImageFormula::evo_norm_b2),
+            checked_option("gate", list[1], Gate::gelu),
+            checked_option("spread", list[2], Spread::none), list[3] != 0, list[4]};
   }
 
   [[nodiscard]] c10::SymInt groups_of(const Tensor& input) const {
@@ -43,7 +45,7 @@ class CompositeImageNorm {
 
   // Biased, for each channel.
   [[nodiscard]] Tensor batch_variance() const {
-    return centered({0, 3}).square().mean(at::IntArrayRef{0, 3});
+    return nan_if_overflowed(centered({0, 3}).square().mean(at::IntArrayRef{0, 3}));
   }
 
   // `floor` is the batch's deviation, for the B formulas. `gated` replaces the gate of evo_norm_s.
@@ -78,14 +80,10 @@ class CompositeImageNorm {
     return values.to(x_.scalar_type()).reshape_symint({x_.sym_size(1), x_.sym_size(2), 1});
   }
 
-  // Centring twice removes what rounding left of the mean, so a constant group gives zeros.
-  [[nodiscard]] Tensor centered(at::IntArrayRef dims) const {
-    const Tensor nearly = x_ - x_.detach().mean(dims, true);
-    return nearly - nearly.mean(dims, true);
-  }
+  [[nodiscard]] Tensor centered(at::IntArrayRef dims) const { return deviations_over(x_, dims); }
 
   [[nodiscard]] Tensor root_mean_square(const Tensor& values) const {
-    return (values.square().mean({2, 3}, true) + eps_).sqrt();
+    return nan_if_overflowed(values.square().mean({2, 3}, true) + eps_).sqrt();
   }
 
   [[nodiscard]] Tensor times(const Tensor& values, const MaybeTensor& factor) const {

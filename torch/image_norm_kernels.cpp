@@ -2,6 +2,7 @@
 #include <torch/library.h>
 
 #include "image_norm_composite.h"
+#include "norm_checks.h"
 #include "volume.h"
 
 namespace foldnorm::binding {
@@ -39,24 +40,50 @@ class ImageProblem {
   ImageNorm problem_;
 };
 
+c10::SymIntArrayRef channels_of(const Tensor& input) { return input.sym_sizes().slice(1, 1); }
+
+ImageOperands checked_images(const KernelOperands& checked, const ImageOperands& given,
+                             const ImageOptions& options) {
+  const Tensor input = checked.floating("input", given.input);
+  check_has_channels(input);
+  if (options.groups != 0) check_groups(input, options.groups);
+  TORCH_CHECK(input.sym_size(1) <= std::numeric_limits<std::int32_t>::max(), "foldnorm: input has ",
+              input.sym_size(1), " channels, but must have fewer than 2^31");
+  TORCH_CHECK(options.spread == Spread::deviation || options.formula == ImageFormula::evo_norm_s,
+              "foldnorm: options has a spread, but its formula has none to choose");
+  return {input, checked.floating("weight", given.weight, channels_of(input)),
+          checked.floating("bias", given.bias, channels_of(input)),
+          checked.floating("v", given.v, channels_of(input))};
+}
+
 // Their last row is the batch's, if the formula has one.
-Tensor allocate_image_statistics(const Tensor& input, const ImageOptions& options) {
+std::array<c10::SymInt, 3> image_statistics_shape(const Tensor& input,
+                                                  const ImageOptions& options) {
   const c10::SymInt rows =
       options.spread == Spread::none
           ? 0
           : input.sym_size(0) + (has_batch_statistics(options.formula) ? 1 : 0);
-  return allocate({rows, options.groups_of(input), 2}, input, at::kFloat);
+  return {rows, options.groups_of(input), 2};
 }
 
 // It moves running_var only if there is a momentum.
-OutputAndStatistics normalize_image(const ImageOperands& operands, const MaybeTensor& running_var,
+OutputAndStatistics normalize_image(const ImageOperands& given, const MaybeTensor& running_var,
                                     const ImageOptions& options, double eps,
                                     std::optional<double> momentum, at::ScalarType out_dtype) {
+  const KernelOperands checked("input", given.input);
+  const ImageOperands operands = checked_images(checked, given, options);
+  const MaybeTensor readable_var =
+      checked.floating("running_var", running_var, channels_of(operands.input));
+  TORCH_CHECK(readable_var || !momentum, "foldnorm: running_var must be a tensor, got None");
+  check_kernel_dtype("out_dtype", out_dtype);
+
   const Tensor output = image_like(operands.input, out_dtype);
-  const Tensor statistics = allocate_image_statistics(operands.input, options);
+  const Tensor statistics =
+      allocate(image_statistics_shape(operands.input, options), operands.input, at::kFloat);
   if (operands.input.is_meta()) return {output, statistics};
-  const bool is_used = present(running_var) && (momentum || !options.training);
-  const Tensor variance = is_used ? running_var->contiguous() : Tensor();
+  if (operands.input.numel() == 0) return {output, statistics.zero_()};
+  const bool is_used = readable_var && (momentum || !options.training);
+  const Tensor variance = is_used ? readable_var->contiguous() : Tensor();
   const ImageProblem problem(operands, options, eps);
   run_beside(operands.input,
              ImageNormForward{*problem, output_volume(output), floats_of(statistics),
@@ -82,29 +109,43 @@ OutputAndStatistics image_update(const Tensor& input, const MaybeTensor& weight,
                          eps, momentum, input.scalar_type());
 }
 
-Tensors image_backward(const Tensor& grad_output, const Tensor& input, const MaybeTensor& weight,
-                       const MaybeTensor& bias, const MaybeTensor& v, const Tensor& statistics,
-                       at::IntArrayRef options, std::array<bool, 4> wanted) {
-  const auto gradient = [&](int operand, const MaybeTensor& parameter) {
-    return wanted[operand]
-               ? allocate(parameter.value().sym_sizes(), input, parameter->scalar_type())
-               : Tensor();
+Tensors image_backward(const Tensor& given_grad_output, const Tensor& given_input,
+                       const MaybeTensor& weight, const MaybeTensor& bias, const MaybeTensor& v,
+                       const Tensor& given_statistics, at::IntArrayRef list,
+                       std::array<bool, 4> wanted) {
+  const ImageOptions options = ImageOptions::from_list(list);
+  const KernelOperands checked("input", given_input);
+  const ImageOperands operands = checked_images(checked, {given_input, weight, bias, v}, options);
+  const Tensor& input = operands.input;
+  const Tensor grad_output = checked.floating("grad_output", given_grad_output, input.sym_sizes());
+  const Tensor statistics =
+      checked.float32("statistics", given_statistics, image_statistics_shape(input, options));
+
+  const auto gradient = [&](int operand, const char* name, const MaybeTensor& parameter) {
+    if (!wanted[operand]) return Tensor();
+    TORCH_CHECK(present(parameter), "foldnorm: the gradient of ", name,
+                " is wanted, but it is None");
+    return allocate(parameter->sym_sizes(), input, parameter->scalar_type());
   };
   const Tensor grad_input = wanted[0] ? image_like(input, input.scalar_type()) : Tensor();
-  const Tensor grad_weight = gradient(1, weight);
-  const Tensor grad_bias = gradient(2, bias);
-  const Tensor grad_v = gradient(3, v);
-  if (!input.is_meta()) {
-    const ImageProblem problem({input, weight, bias, v}, ImageOptions::from_list(options), 0);
-    const InputVolume incoming(grad_output, input.suggest_memory_format());
-    const Tensor saved = statistics.contiguous();
-    run_beside(input,
-               ImageNormBackward{*problem, saved.const_data_ptr<float>(), incoming.volume(),
-                                 output_volume(grad_input), output_vector(grad_weight),
-                                 output_vector(grad_bias), output_vector(grad_v)},
-               Direction::backward);
+  const Tensor grad_weight = gradient(1, "weight", weight);
+  const Tensor grad_bias = gradient(2, "bias", bias);
+  const Tensor grad_v = gradient(3, "v", v);
+  Tensors gradients = defined_among({grad_input, grad_weight, grad_bias, grad_v});
+  if (input.is_meta()) return gradients;
+  if (input.numel() == 0) {
+    for (const Tensor& each : gradients) each.zero_();
+    return gradients;
   }
-  return defined_among({grad_input, grad_weight, grad_bias, grad_v});
+  const ImageProblem problem(operands, options, 0);
+  const InputVolume incoming(grad_output, input.suggest_memory_format());
+  const Tensor saved = statistics.contiguous();
+  run_beside(input,
+             ImageNormBackward{*problem, saved.const_data_ptr<float>(), incoming.volume(),
+                               output_volume(grad_input), output_vector(grad_weight),
+                               output_vector(grad_bias), output_vector(grad_v)},
+             Direction::backward);
+  return gradients;
 }
 
 }  // namespace

@@ -42,6 +42,8 @@ void add_entry(py::module_& module, const char* name) {
 
 template <auto kMove>
 void move_tensor(const Tensor& source, const MaybeTensor& destination) {
+  check_dense("source", source);
+  check_dense("destination", destination.value_or(Tensor()));
   TORCH_CHECK(source.is_contiguous() &&
                   (!destination ||
                    (destination->is_contiguous() && destination->nbytes() == source.nbytes() &&
@@ -71,7 +73,8 @@ PYBIND11_MODULE(foldnorm_binding, module) {
   module.def("stop_plan_log", PlanLog::stop);
   module.def("build_info", [] {
     const BuildInfo info = build_info();
-    return std::tuple(info.cuda_version, info.cuda_architectures, info.cpu_instruction_set);
+    return std::tuple(info.cuda_version, info.cuda_architectures, info.cpu_instruction_set,
+                      info.why_no_cuda);
   });
 }
 

@@ -22,8 +22,8 @@ inline void check_companion(const char* name, const MaybeTensor& tensor, const T
   if (!present(tensor)) return;
   check_norm_operand(name, *tensor);
   check_same_device(name, *tensor, "input", input);
-  TORCH_CHECK(tensor->sym_sizes() == shape, "foldnorm: ", name, " has shape ", tensor->sym_sizes(),
-              ", but must have ", shape_name, ", ", shape);
+  TORCH_CHECK(same_shape(tensor->sym_sizes(), shape), "foldnorm: ", name, " has shape ",
+              tensor->sym_sizes(), ", but must have ", shape_name, ", ", shape);
 }
 
 inline void check_for_each_channel(const char* name, const MaybeTensor& tensor,
@@ -36,6 +36,18 @@ inline void check_batch_of_images(const Tensor& input) {
   check_norm_operand("input", input);
   TORCH_CHECK(input.dim() == 4, "foldnorm: input has shape ", input.sym_sizes(),
               ", but must be (N, C, H, W)");
+}
+
+inline void check_groups(const Tensor& input, std::int64_t groups) {
+  TORCH_CHECK(groups > 0 && input.sym_size(1) % groups == 0, "foldnorm: input has shape ",
+              input.sym_sizes(), " and there are ", groups,
+              " groups, but their number must be positive and divide the ", input.sym_size(1),
+              " channels");
+}
+
+inline void check_has_channels(const Tensor& input) {
+  TORCH_CHECK(input.dim() >= 2, "foldnorm: input has shape ", input.sym_sizes(),
+              ", but must be (N, C, ...)");
 }
 
 // Asks the installed PyTorch's own list, which differs between versions.

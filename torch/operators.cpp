@@ -1,4 +1,5 @@
-// The schemas. An operator with a leading underscore is a kernel's own, and may change.
+// The schemas. An operator with a leading underscore is a kernel's own. Exported programs
+// call those, so they only gain trailing arguments with defaults.
 #include <torch/library.h>
 
 TORCH_LIBRARY(foldnorm, library) {

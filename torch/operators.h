@@ -116,6 +116,19 @@ inline Tensor laid_out_like(const Tensor& result, const Tensor& input) {
   return result.movedim(1, -1).contiguous().movedim(-1, 1);
 }
 
+// A sum that has overflowed would turn whatever it divides into a plausible 0.
+inline Tensor nan_if_overflowed(const Tensor& sum) { return sum.nan_to_num(NAN, NAN, NAN); }
+
+// Less its mean over `dims`. Counting from an element keeps a constant exact at any size, and the
+// second centring removes what rounding left of the mean.
+inline Tensor deviations_over(const Tensor& values, at::IntArrayRef dims) {
+  const Tensor fixed = values.detach();
+  Tensor first = fixed;
+  for (const std::int64_t dim : dims) first = first.slice(dim, 0, 1);
+  const Tensor nearly = values - (first + (fixed - first).mean(dims, true));
+  return nearly - nearly.mean(dims, true);
+}
+
 // The dtype of the composite forms' arithmetic.
 inline at::ScalarType working_dtype(const Tensor& tensor) {
   return tensor.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;

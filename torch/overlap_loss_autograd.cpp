@@ -1,9 +1,9 @@
 // Connects the losses' kernels to autograd.
 #include <torch/csrc/autograd/autograd.h>
-#include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
 #include "overlap_loss_composite.h"
+#include "saved_tensors.h"
 
 namespace foldnorm::binding {
 namespace {
@@ -31,6 +31,8 @@ Tensor composite_loss_gradient(const Tensor& grad, const Tensors& saved, at::Int
 }
 
 struct FusedLoss : torch::autograd::Function<FusedLoss> {
+  static constexpr bool is_traceable = true;  // by compiled autograd
+
   static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& input,
                         const Tensor& target, const MaybeTensor& weight, at::IntArrayRef options,
                         double eps, Tensor* sums) {
@@ -38,14 +40,14 @@ struct FusedLoss : torch::autograd::Function<FusedLoss> {
     std::tie(loss, *sums) = loss_below_autograd(input, target, weight, options, eps);
     context->save_for_backward({input, target, weight.value_or(Tensor()), *sums});
     context->saved_data["options"] = options;
-    context->saved_data["eps"] = eps;
+    save_eps(*context, eps);
     return loss;
   }
 
   static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& grads) {
-    const Tensors saved = context->get_saved_variables();
+    const Tensors saved = saved_tensors(*context, grads, {"input", "target", "weight", "sums"});
     const at::DimVector options = context->saved_data["options"].toDimVector();
-    const double eps = context->saved_data["eps"].toDouble();
+    const double eps = saved_eps(*context);
     Tensors found(6);
     for (const int which : {0, 1}) {
       if (!context->needs_input_grad(which)) continue;

@@ -100,40 +100,74 @@ class LossOperands {
   Tensor weight_;
 };
 
+// The tensors of both passes, and the shapes of the forward pass's results.
+struct CheckedLoss {
+  Tensor input;
+  Tensor target;
+  MaybeTensor weight;
+  c10::SymDimVector loss_shape;
+  c10::SymDimVector sums_shape;
+
+  CheckedLoss(const KernelOperands& checked, const Tensor& given_input, const Tensor& given_target,
+              const MaybeTensor& given_weight, const LossOptions& options)
+      : input(checked.floating("input", given_input)) {
+    check_classes(input, options);
+    TORCH_CHECK(input.sym_size(1) <= kMaxLossClasses, "foldnorm: input has ", input.sym_size(1),
+                " classes, but a kernel takes at most ", kMaxLossClasses);
+    target = given_target.dim() == input.dim()
+                 ? checked.any("target", given_target, input.sym_sizes())
+                 : checked.any("target", given_target, shape_of_labels(input));
+    const c10::SymInt scored = input.sym_size(1) - (options.include_background ? 0 : 1);
+    weight = checked.float32("weight", given_weight, {scored});
+    if (options.reduction == Reduction::none) {
+      if (!options.batch) loss_shape.push_back(input.sym_size(0));
+      loss_shape.push_back(scored);
+    }
+    sums_shape = {options.batch ? 1 : input.sym_size(0), input.sym_size(1), 3};
+  }
+};
+
 std::tuple<Tensor, Tensor> loss_forward(const Tensor& input, const Tensor& target,
                                         const MaybeTensor& weight, at::IntArrayRef list,
                                         double eps) {
   const LossOptions options = LossOptions::from_list(list);
-  c10::SymDimVector shape;
-  if (options.reduction == Reduction::none) {
-    if (!options.batch) shape.push_back(input.sym_size(0));
-    shape.push_back(input.sym_size(1) - (options.include_background ? 0 : 1));
-  }
-  const Tensor loss = allocate(shape, input, at::kFloat);
-  const Tensor sums =
-      allocate({options.batch ? 1 : input.sym_size(0), input.sym_size(1), 3}, input, at::kFloat);
-  if (!input.is_meta()) {
-    const LossOperands operands(input, target, weight, options, eps);
-    run_beside(input, OverlapLossForward{operands.problem, floats_of(loss), floats_of(sums)},
-               Direction::forward);
-  }
+  const CheckedLoss given({"input", input}, input, target, weight, options);
+  const Tensor loss = allocate(given.loss_shape, input, at::kFloat);
+  const Tensor sums = allocate(given.sums_shape, input, at::kFloat);
+  if (input.is_meta()) return {loss, sums};
+  if (input.numel() == 0)
+    return {loss.copy_(composite_loss(input, target, weight, options, eps)), sums.zero_()};
+  const LossOperands operands(given.input, given.target, given.weight, options, eps);
+  run_beside(input, OverlapLossForward{operands.problem, floats_of(loss), floats_of(sums)},
+             Direction::forward);
   return {loss, sums};
 }
 
 // Channels-last if the tensor's classes are adjacent, and else contiguous.
 Tensor gradient_for(const Tensor& tensor) {
   at::DimVector order = last_dimensions(tensor, tensor.dim());
-  if (tensor.sym_stride(1) == 1) std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  if (is_surely(tensor.sym_stride(1), 1))
+    std::rotate(order.begin() + 1, order.begin() + 2, order.end());
   return prepared_for_writing(
       at::empty_permuted_symint(tensor.sym_sizes(), order, tensor.options()));
 }
 
-Tensor loss_backward(const Tensor& grad, const Tensor& input, const Tensor& target,
-                     const MaybeTensor& weight, const Tensor& sums, at::IntArrayRef list,
+Tensor loss_backward(const Tensor& given_grad, const Tensor& input, const Tensor& target,
+                     const MaybeTensor& weight, const Tensor& given_sums, at::IntArrayRef list,
                      double eps, bool by_target) {
+  const LossOptions options = LossOptions::from_list(list);
+  const KernelOperands checked("input", input);
+  const CheckedLoss given(checked, input, target, weight, options);
+  const Tensor grad = checked.float32("grad", given_grad, given.loss_shape);
+  const Tensor sums = checked.float32("sums", given_sums, given.sums_shape);
+  if (by_target) {
+    TORCH_CHECK(target.dim() == input.dim(), "foldnorm: target is labels, which have no gradient");
+    check_kernel_dtype("a target with a gradient", target.scalar_type());
+  }
+
   Tensor gradient = gradient_for(by_target ? target : input);
-  if (input.is_meta()) return gradient;
-  const LossOperands operands(input, target, weight, LossOptions::from_list(list), eps);
+  if (input.is_meta() || input.numel() == 0) return gradient;
+  const LossOperands operands(given.input, given.target, given.weight, options, eps);
   const LossVolume volume = operands.as_volume(gradient);
   TORCH_INTERNAL_ASSERT(volume.tensor.is_same(gradient));
   const Tensor saved = sums.contiguous();

@@ -1,10 +1,8 @@
 // Tanimoto similarity between all pairs of rows: PyTorch's matrix product, and one pass over it.
-#include <ATen/ExpandUtils.h>
-#include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
 #include "foldnorm/tanimoto.h"
-#include "operators.h"
+#include "saved_tensors.h"
 
 namespace foldnorm::binding {
 namespace {
@@ -22,9 +20,9 @@ void check_pairwise(const Tensor& x, const Tensor& y) {
   check_real("x", x);
   check_real("y", y);
   check_same_device("y", y, "x", x);
-  bool fits = x.dim() >= 2 && y.dim() >= 2 && x.sym_size(-1) == y.sym_size(-1);
+  bool fits = x.dim() >= 2 && y.dim() >= 2 && same_size(x.sym_size(-1), y.sym_size(-1));
   for (std::int64_t dim = -std::min(x.dim(), y.dim()); fits && dim < -2; ++dim)
-    fits = x.sym_size(dim) == y.sym_size(dim) || x.sym_size(dim) == 1 || y.sym_size(dim) == 1;
+    fits = sizes_broadcast(x.sym_size(dim), y.sym_size(dim));
   TORCH_CHECK(fits, "foldnorm: x has shape ", x.sym_sizes(), " and y has shape ", y.sym_sizes(),
               ", but they must be (..., n, d) and (..., m, d), and broadcast before those");
 }
@@ -34,10 +32,18 @@ Tensor pairs_of_squares(const Tensor& x, const Tensor& y) {
   return (x * x).sum(-1).unsqueeze(-1) + (y * y).sum(-1).unsqueeze(-2);
 }
 
-// In float32. Tensor cores take 16-bit rows as they are.
+// Whether PyTorch multiplies these 16-bit rows as they are, into float32.
+bool has_wide_products(const Tensor& rows) {
+  if (!rows.is_cuda() || rows.size(-1) == 0) return false;
+  if (rows.scalar_type() == at::kHalf) return !at::globalContext().allowFP16AccumulationCuBLAS();
+  return rows.scalar_type() == at::kBFloat16 &&
+         has_bfloat16_mma(*WatchedContext(rows, Direction::forward));
+}
+
+// In float32.
 Tensor products_of_rows(const Tensor& x, const Tensor& y, at::IntArrayRef batch) {
   const WithoutAutocast plain;
-  if (x.scalar_type() == at::kFloat || !x.is_cuda() || x.size(-1) == 0)
+  if (!has_wide_products(x))
     return at::matmul(x.to(at::kFloat), y.to(at::kFloat).mT()).contiguous();
   const auto batched = [&](const Tensor& rows) {
     at::DimVector sizes(batch);
@@ -58,8 +64,21 @@ Tensor squares_of_rows(const Tensor& rows, at::IntArrayRef batch) {
       .contiguous();
 }
 
-Tensor pairwise_kernels(const Tensor& x, const Tensor& y, double eps) {
-  c10::SymDimVector shape = at::infer_size_symdimvector(batch_sizes(x), batch_sizes(y));
+Tensor pairwise_kernels(const Tensor& given_x, const Tensor& given_y, double eps) {
+  const KernelOperands checked("x", given_x);
+  const Tensor x = checked.floating("x", given_x);
+  const Tensor y = checked.floating("y", given_y);
+  check_pairwise(x, y);
+  TORCH_CHECK(y.scalar_type() == x.scalar_type(), "foldnorm: x is ", x.scalar_type(), " and y is ",
+              y.scalar_type(), ", but they must have one dtype");
+  c10::SymDimVector shape(std::max(x.dim(), y.dim()) - 2, 1);
+  for (const c10::SymIntArrayRef sizes : {batch_sizes(x), batch_sizes(y)}) {
+    auto* place = shape.end() - sizes.size();
+    for (const c10::SymInt& size : sizes) {
+      if (!is_surely(size, 1)) *place = size;
+      ++place;
+    }
+  }
   shape.append({x.sym_size(-2), y.sym_size(-2)});
   if (x.is_meta() || c10::multiply_integers(C10_AS_INTARRAYREF_SLOW(shape)) == 0)
     return allocate(shape, x, at::kFloat);
@@ -85,24 +104,29 @@ Tensor pairwise_below_autograd(const Tensor& x, const Tensor& y, double eps) {
   return forward.call(x, y, eps);
 }
 
+Tensor pairwise_tanimoto(const Tensor& first, const MaybeTensor& second, double eps);
+
 // The backward pass is matrix products too, so it is ordinary operators and has derivatives itself.
 struct FusedPairwise : torch::autograd::Function<FusedPairwise> {
+  static constexpr bool is_traceable = true;  // by compiled autograd
+
   static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x, const Tensor& y,
                         double eps) {
     Tensor similarity = pairwise_below_autograd(x, y, eps);
-    context->save_for_backward({x, y, similarity});
-    context->saved_data["eps"] = eps;
+    context->save_for_backward({x, y});
+    save_eps(*context, eps);
     context->saved_data["same"] = x.is_same(y);
     return similarity;
   }
 
   static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& grads) {
     const WithoutAutocast plain;
-    const Tensors saved = context->get_saved_variables();
+    const Tensors saved = saved_tensors(*context, grads, {"x", "y"});
     const Tensor x = converted(saved[0], at::kFloat);
     const Tensor y = converted(saved[1], at::kFloat);
-    const Tensor& similarity = saved[2];
-    const double eps = context->saved_data["eps"].toDouble();
+    const double eps = saved_eps(*context);
+    // Anew, so that the caller may change the result, as when it fills the diagonal.
+    const Tensor similarity = pairwise_tanimoto(saved[0], saved[1], eps);
     // The denominator times (1 + similarity) is Σx² + Σy² + 2 eps.
     const Tensor one_more = similarity + 1;
     const Tensor scale = grads[0] * one_more / (pairs_of_squares(x, y) + 2 * eps);
@@ -137,7 +161,7 @@ Tensor pairwise_tanimoto(const Tensor& first, const MaybeTensor& second, double 
   x = converted(x, working_dtype(x));
   y = converted(y, working_dtype(x));
   const Tensor products = at::matmul(x, y.mT());
-  return (products + eps) / (pairs_of_squares(x, y) - products + eps);
+  return (products + eps) / nan_if_overflowed(pairs_of_squares(x, y) - products + eps);
 }
 
 }  // namespace

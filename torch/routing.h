@@ -5,7 +5,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/forward_grad.h>
 
-#include "core.h"
+#include "operands.h"
 
 namespace foldnorm::binding {
 
@@ -13,27 +13,6 @@ namespace foldnorm::binding {
 template <class Signature>
 auto find_operator(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
-}
-
-inline void check_dense(const char* name, const Tensor& tensor) {
-  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
-              "foldnorm: ", name, " must be a dense tensor, got ",
-              tensor.is_nested()      ? "a nested one"
-              : tensor.is_quantized() ? "a quantized one"
-                                      : c10::str("layout ", tensor.layout()));
-}
-
-inline void check_real(const char* name, const Tensor& tensor) {
-  check_dense(name, tensor);
-  TORCH_CHECK(!tensor.is_complex(), "foldnorm: ", name, " must have a real dtype, got ",
-              tensor.scalar_type());
-}
-
-inline void check_same_device(const char* name, const Tensor& tensor, const char* other_name,
-                              const Tensor& other) {
-  TORCH_CHECK(tensor.device() == other.device(), "foldnorm: ", name, " is on ", tensor.device(),
-              " and ", other_name, " is on ", other.device(),
-              ", but they must be on the same device");
 }
 
 template <class Choice>
@@ -45,13 +24,6 @@ Choice choose(const char* argument, std::string_view given,
   std::string names;
   for (const auto& each : choices) names += c10::str(names.empty() ? "'" : ", '", each.first, "'");
   TORCH_CHECK_VALUE(false, "foldnorm: ", argument, " is '", given, "', but must be one of ", names);
-}
-
-inline bool has_kernels(c10::Device device) {
-#ifdef USE_CUDA
-  if (device.is_cuda()) return true;
-#endif
-  return device.is_cpu() || device.is_meta();
 }
 
 // Whether torch.func, forward-mode or batched gradients are at work. They need ordinary operators.

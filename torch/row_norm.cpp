@@ -1,5 +1,4 @@
 // The row norms as users call them: checks, defaults, and the choice of kernel or composite form.
-#include <ATen/MemoryOverlap.h>
 #include <torch/library.h>
 
 #include "foldnorm/row_norm.h"
@@ -15,8 +14,9 @@ void check_row_norm(const Tensor& input, const MaybeTensor& residual, c10::SymIn
   TORCH_CHECK(!shape.empty(),
               "foldnorm: normalized_shape is empty, but needs at least one dimension");
   const auto sizes = input.sym_sizes();
-  TORCH_CHECK(sizes.size() >= shape.size() && sizes.slice(sizes.size() - shape.size()) == shape,
-              "foldnorm: input has shape ", sizes, ", but must end in normalized_shape, ", shape);
+  TORCH_CHECK(
+      sizes.size() >= shape.size() && same_shape(sizes.slice(sizes.size() - shape.size()), shape),
+      "foldnorm: input has shape ", sizes, ", but must end in normalized_shape, ", shape);
   check_companion("residual", residual, input, "the input's shape", sizes);
   check_companion("weight", weight, input, "normalized_shape", shape);
   check_companion("bias", bias, input, "normalized_shape", shape);
@@ -58,25 +58,47 @@ Tensor channel_norm(const Tensor& input, const MaybeTensor& weight, const MaybeT
                         {.dims = 1, .centered = centered, .of_channels = true}, eps, out_dtype)[0];
 }
 
+bool overlaps_itself(const Tensor& tensor) {
+  if (tensor.is_non_overlapping_and_dense()) return false;
+  at::DimVector order = last_dimensions(tensor, tensor.dim());
+  std::ranges::sort(order, {}, [&](std::int64_t dim) { return tensor.stride(dim); });
+  std::int64_t span = 1;
+  const bool is_nested = std::ranges::all_of(order, [&](std::int64_t dim) {
+    const std::int64_t inside =
+        std::exchange(span, span + (tensor.size(dim) - 1) * tensor.stride(dim));
+    return tensor.size(dim) == 1 || tensor.stride(dim) >= inside;
+  });
+  if (is_nested) return false;
+  if (elements_spanned(tensor) < tensor.numel()) return true;
+  // Dimensions may interleave without meeting, which only a count can tell.
+  const Tensor visited = at::zeros({elements_spanned(tensor)}, at::kBool);
+  visited.as_strided(tensor.sizes(), tensor.strides()).fill_(true);
+  return visited.count_nonzero().item<std::int64_t>() < tensor.numel();
+}
+
+void layer_norm_by_copy(Tensor& input, c10::SymIntArrayRef shape, const MaybeTensor& weight,
+                        const MaybeTensor& bias, double eps) {
+  input.copy_(
+      row_norm(input, std::nullopt, shape, weight, bias, eps, true, 0, input.scalar_type())[0]);
+}
+
 void layer_norm_in_place(Tensor& input, c10::SymIntArrayRef shape, const MaybeTensor& weight,
                          const MaybeTensor& bias, double eps) {
   check_row_norm(input, std::nullopt, shape, weight, bias);
   if (input.is_meta()) return;
+  TORCH_CHECK(
+      !overlaps_itself(input),
+      "foldnorm: layer_norm_ cannot write to input, whose elements share memory: more than "
+      "one element of the written-to tensor refers to a single memory location. Use layer_norm");
   const std::int64_t dims = std::ssize(shape);
-  const auto aliases_input = [&](const MaybeTensor& parameter) {
-    return present(parameter) && parameter->is_alias_of(input);
+  const auto needs_copy = [&](const MaybeTensor& parameter) {
+    return present(parameter) && (parameter->is_alias_of(input) || !is_aligned(*parameter));
   };
   const auto rows = kernels_serve(input, weight, bias) ? rows_in_place(input, dims) : std::nullopt;
   const Matrix matrix(input, dims);
-  const bool rows_overlap = rows && matrix.rows > 1 && rows->stride < matrix.width;
-  TORCH_CHECK(
-      !rows_overlap && at::has_internal_overlap(input) != at::MemOverlap::Yes,
-      "foldnorm: layer_norm_ cannot write to input, whose elements share memory; use layer_norm");
-  if (!rows || rows->group_rows != 0 || aliases_input(weight) || aliases_input(bias)) {
-    input.copy_(
-        row_norm(input, std::nullopt, shape, weight, bias, eps, true, 0, input.scalar_type())[0]);
-    return;
-  }
+  if (!rows || rows->group_rows != 0 || !is_aligned(input) || needs_copy(weight) ||
+      needs_copy(bias))
+    return layer_norm_by_copy(input, shape, weight, bias, eps);
   const InputRows scale(weight, dims);
   const InputRows shift(bias, dims);
   run_beside(input,
@@ -126,6 +148,10 @@ TORCH_LIBRARY_IMPL(foldnorm, FuncTorchBatchedDecomposition, library) {
 }
 TORCH_LIBRARY_IMPL(foldnorm, CompositeExplicitAutograd, library) {
   library.impl("layer_norm_", layer_norm_in_place);
+}
+// No transform of torch.func has a rule for an operator that writes.
+TORCH_LIBRARY_IMPL(foldnorm, FuncTorchDynamicLayerFrontMode, library) {
+  library.impl("layer_norm_", layer_norm_by_copy);
 }
 TORCH_LIBRARY_IMPL(foldnorm, Autograd, library) {
   library.impl("layer_norm_", guard_layer_norm_in_place);

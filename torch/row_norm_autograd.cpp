@@ -1,8 +1,8 @@
 // Connects the row norms' kernels to autograd.
-#include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
 #include "row_norm_composite.h"
+#include "saved_tensors.h"
 
 namespace foldnorm::binding {
 namespace {
@@ -22,6 +22,7 @@ MaybeDType dtype_if_present(const MaybeTensor& tensor) {
 }
 
 struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
+  static constexpr bool is_traceable = true;        // by compiled autograd
   using OperandDTypes = std::array<MaybeDType, 4>;  // of the input, residual, weight and bias
   using Saved = std::tuple<std::int64_t, bool, double, double, bool, MaybeDType, MaybeDType,
                            MaybeDType, MaybeDType>;
@@ -55,7 +56,7 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
       if (dtype && !context->needs_input_grad(edge++)) dtype.reset();
     }
 
-    const Tensors saved = context->get_saved_variables();
+    const Tensors saved = saved_tensors(*context, grads, {"input", "weight", "statistics"});
     const MaybeTensor grad_sum = grads.size() > 1 ? maybe(grads[1]) : std::nullopt;
     RowNormGradients found;
     if (!grads[0].defined()) {

@@ -26,12 +26,8 @@ struct Normalized {
 inline Normalized composite_normalize(const Tensor& input, const RowNormSettings& settings) {
   const at::DimVector last = last_dimensions(input, settings.dims);
   Tensor x = input.to(working_dtype(input)).contiguous();
-  if (settings.centered) {
-    // Centring twice removes what rounding left of the mean, so a constant row gives zeros.
-    x = x - x.detach().mean(last, true);
-    x = x - x.mean(last, true);
-  }
-  const Tensor rstd = ((x * x).mean(last, true) + settings.eps).rsqrt();
+  if (settings.centered) x = deviations_over(x, last);
+  const Tensor rstd = nan_if_overflowed((x * x).mean(last, true) + settings.eps).rsqrt();
   return {x * rstd, rstd};
 }
 

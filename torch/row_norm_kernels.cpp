@@ -14,6 +14,15 @@ struct RowDimensions {
   std::int64_t dims;
   bool of_channels;
 
+  // `is_plain`: without a residual or a weight_offset, which the channel norms do not have.
+  void check(const Tensor& input, bool is_plain) const {
+    TORCH_CHECK(dims >= 1 && dims <= input.dim(), "foldnorm: dims is ", dims,
+                ", but must be from 1 to the input's ", input.dim());
+    TORCH_CHECK(!of_channels || (input.dim() == 4 && dims == 1 && is_plain),
+                "foldnorm: of_channels needs an input of (N, C, H, W), dims of 1, and neither a "
+                "residual nor a weight_offset");
+  }
+
   [[nodiscard]] Tensor last_in(const Tensor& tensor) const {
     return of_channels ? tensor.permute({0, 2, 3, 1}) : tensor;
   }
@@ -34,27 +43,37 @@ struct RowDimensions {
   }
 
   // One float for each row: every rstd, and then every mean if rows are centered.
-  [[nodiscard]] Tensor statistics_for(const Tensor& input, bool centered) const {
+  [[nodiscard]] std::array<c10::SymInt, 2> statistics_shape(const Tensor& input,
+                                                            bool centered) const {
     c10::SymInt rows = 1;
     for (std::int64_t dim = 0; dim < input.dim(); ++dim) {
       if (of_channels ? dim != 1 : dim < input.dim() - dims) rows *= input.sym_size(dim);
     }
-    return allocate({centered ? 2 : 1, rows}, input, at::kFloat);
+    return {centered ? 2 : 1, rows};
   }
 };
 
-Tensors row_norm_forward(const Tensor& input, const MaybeTensor& residual,
-                         const MaybeTensor& weight, const MaybeTensor& bias, std::int64_t dims,
-                         bool centered, double eps, double weight_offset, at::ScalarType out_dtype,
-                         bool save, bool of_channels) {
+Tensors row_norm_forward(const Tensor& given_input, const MaybeTensor& given_residual,
+                         const MaybeTensor& given_weight, const MaybeTensor& given_bias,
+                         std::int64_t dims, bool centered, double eps, double weight_offset,
+                         at::ScalarType out_dtype, bool save, bool of_channels) {
   const RowDimensions row = {dims, of_channels};
+  const KernelOperands checked("input", given_input);
+  const Tensor input = checked.floating("input", given_input);
+  const MaybeTensor residual = checked.floating("residual", given_residual, input.sym_sizes());
+  row.check(input, !residual && weight_offset == 0);
+  const MaybeTensor weight = checked.floating("weight", given_weight, row.shape(input));
+  const MaybeTensor bias = checked.floating("bias", given_bias, row.shape(input));
+  check_kernel_dtype("out_dtype", out_dtype);
+
   const Tensor output = row.result_for(input, out_dtype);
   const Tensor sum = present(residual) ? row.result_for(input, residual->scalar_type()) : Tensor();
-  const Tensor statistics = save ? row.statistics_for(input, centered) : Tensor();
+  const Tensor statistics =
+      save ? allocate(row.statistics_shape(input, centered), input, at::kFloat) : Tensor();
   Tensors results = defined_among({output, sum, statistics});
   if (input.is_meta()) return results;
   float* rstd = floats_of(statistics);
-  if (of_channels && channel_kernels_serve(input)) {
+  if (of_channels && channel_kernels_serve(input, Direction::forward)) {
     ChannelProblem(input, weight, centered).forward(bias, eps, output, rstd);
     return results;
   }
@@ -88,12 +107,23 @@ Tensors row_norm_forward(const Tensor& input, const MaybeTensor& residual,
   return results;
 }
 
-Tensors row_norm_backward(const Tensor& grad_output, const MaybeTensor& grad_sum,
-                          const Tensor& input, const MaybeTensor& weight, const Tensor& statistics,
-                          std::int64_t dims, bool centered, double weight_offset,
-                          MaybeDType for_input, MaybeDType for_residual, MaybeDType for_weight,
-                          MaybeDType for_bias, bool of_channels) {
+Tensors row_norm_backward(const Tensor& given_grad_output, const MaybeTensor& given_grad_sum,
+                          const Tensor& given_input, const MaybeTensor& given_weight,
+                          const Tensor& given_statistics, std::int64_t dims, bool centered,
+                          double weight_offset, MaybeDType for_input, MaybeDType for_residual,
+                          MaybeDType for_weight, MaybeDType for_bias, bool of_channels) {
   const RowDimensions row = {dims, of_channels};
+  const KernelOperands checked("input", given_input);
+  const Tensor input = checked.floating("input", given_input);
+  const Tensor grad_output = checked.floating("grad_output", given_grad_output, input.sym_sizes());
+  const MaybeTensor grad_sum = checked.floating("grad_sum", given_grad_sum, input.sym_sizes());
+  row.check(input, !grad_sum && !for_residual && weight_offset == 0);
+  const MaybeTensor weight = checked.floating("weight", given_weight, row.shape(input));
+  const Tensor statistics =
+      checked.float32("statistics", given_statistics, row.statistics_shape(input, centered));
+  for (const MaybeDType dtype : {for_input, for_residual, for_weight, for_bias})
+    check_kernel_dtype("a gradient", dtype.value_or(at::kFloat));
+
   const Tensor grad_input = for_input ? row.result_for(input, *for_input) : Tensor();
   const Tensor grad_residual = for_residual ? row.result_for(input, *for_residual) : Tensor();
   const Tensor grad_weight = for_weight ? allocate(row.shape(input), input, *for_weight) : Tensor();
@@ -102,7 +132,7 @@ Tensors row_norm_backward(const Tensor& grad_output, const MaybeTensor& grad_sum
   if (input.is_meta()) return results;
   const Tensor saved = statistics.contiguous();
   const auto* rstd = saved.const_data_ptr<float>();
-  if (of_channels && channel_kernels_serve(input)) {
+  if (of_channels && channel_kernels_serve(input, Direction::backward)) {
     ChannelProblem(input, weight, centered)
         .backward(grad_output, rstd, grad_input, grad_weight, grad_bias);
     return results;

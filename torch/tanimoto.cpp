@@ -7,17 +7,6 @@
 namespace foldnorm::binding {
 namespace {
 
-void check_tanimoto(const Tensor& x, const Tensor& y) {
-  check_real("x", x);
-  check_real("y", y);
-  check_same_device("y", y, "x", x);
-  for (std::int64_t dim = -std::min(x.dim(), y.dim()); dim < 0; ++dim) {
-    TORCH_CHECK(x.sym_size(dim) == y.sym_size(dim) || x.sym_size(dim) == 1 || y.sym_size(dim) == 1,
-                "foldnorm: x has shape ", x.sym_sizes(), " and y has shape ", y.sym_sizes(),
-                ", but they must broadcast together");
-  }
-}
-
 // In ascending order.
 at::DimVector summed_dimensions(at::OptionalIntArrayRef dim, std::int64_t rank) {
   at::DimVector summed;
@@ -50,7 +39,10 @@ struct TanimotoProblem {
   TanimotoProblem(const Tensor& first, const Tensor& second, at::OptionalIntArrayRef dim,
                   bool keepdim, bool exact)
       : keeps(keepdim && std::max(first.dim(), second.dim()) > 0) {
-    check_tanimoto(first, second);
+    check_real("x", first);
+    check_real("y", second);
+    check_same_device("y", second, "x", first);
+    check_broadcast(first, second);
     at::ScalarType dtype = common_dtype(first, second);
     // The order of exact sums follows the strides that the conversion gives.
     if (exact && dtype != at::kDouble && !(first.is_contiguous() && second.is_contiguous()))
@@ -84,15 +76,22 @@ Tensor tanimoto(const Tensor& x, const Tensor& y, at::OptionalIntArrayRef dim, d
                                : kernels_serve(problem.x, problem.y);
   if (is_opaque) return problem.shaped(run_tanimoto_forward(problem, eps, exact));
   if (exact) log_eager_expression("the tensors are transformed, or on another device");
-  return problem.shaped(TanimotoSums(problem.x, problem.y, problem.dims).similarity(eps));
+  const TanimotoSums sums(problem.x, problem.y, problem.dims);
+  return problem.shaped(exact ? sums.eager_similarity(eps) : sums.similarity(eps));
 }
 
 Tensors tanimoto_sums(const Tensor& x, const Tensor& y, at::OptionalIntArrayRef dim, bool keepdim) {
   const TanimotoProblem problem(x, y, dim, keepdim, false);
-  const Tensor sums = kernels_serve(problem.x, problem.y)
-                          ? run_tanimoto_forward(problem, std::nullopt, false)
-                          : TanimotoSums(problem.x, problem.y, problem.dims).stacked();
-  const auto pick = [&](int index) { return problem.shaped(sums.select(0, index)); };
+  Tensors sums;
+  if (kernels_serve(problem.x, problem.y)) {
+    // Unlike views, these parts can each be changed without autograd doubting the others.
+    sums = run_tanimoto_forward(problem, std::nullopt, false).unsafe_split(1);
+    for (Tensor& each : sums) each = at::_unsafe_view_symint(each, each.sym_sizes().slice(1));
+  } else {
+    sums = TanimotoSums(problem.x, problem.y, problem.dims).stacked().unbind();
+    for (Tensor& each : sums) each = each.clone();
+  }
+  const auto pick = [&](int index) { return problem.shaped(sums[index]); };
   return {pick(0), pick(problem.is_swapped ? 2 : 1), pick(problem.is_swapped ? 1 : 2)};
 }
 

@@ -1,7 +1,7 @@
 // Connects Tanimoto's kernels to autograd.
-#include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "saved_tensors.h"
 #include "tanimoto_composite.h"
 
 namespace foldnorm::binding {
@@ -16,21 +16,23 @@ Tensors tanimoto_below_autograd(const Tensor& x, const Tensor& y, at::IntArrayRe
 
 // Its result is the similarity, or without an eps the sums.
 struct FusedTanimoto : torch::autograd::Function<FusedTanimoto> {
+  static constexpr bool is_traceable = true;  // by compiled autograd
+
   static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x, const Tensor& y,
                         at::IntArrayRef dims, std::optional<double> eps, bool exact, Tensor* sums) {
     Tensors results = tanimoto_below_autograd(x, y, dims, eps, true, exact);
     if (eps) *sums = std::move(results[1]);
     context->save_for_backward({x, y, *sums});
     context->saved_data["dims"] = dims;
-    context->saved_data["eps"] = eps.value_or(0);
+    save_eps(*context, eps.value_or(0));
     return std::move(results[0]);
   }
 
   static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& grads) {
-    const Tensors saved = context->get_saved_variables();
+    const Tensors saved = saved_tensors(*context, grads, {"x", "y", "sums"});
     const auto& [x, y, sums] = std::tie(saved[0], saved[1], saved[2]);
     const at::DimVector dims = context->saved_data["dims"].toDimVector();
-    const double eps = context->saved_data["eps"].toDouble();
+    const double eps = saved_eps(*context);
     const bool for_x = context->needs_input_grad(0);
     const bool for_y = context->needs_input_grad(1);
     Tensors found(6);

@@ -7,7 +7,7 @@
 namespace foldnorm::binding {
 
 inline bool is_broadcast(const Tensor& tensor, const Tensor& other, std::int64_t dim) {
-  return tensor.sym_size(dim) != other.sym_size(dim) && tensor.sym_size(dim) == 1;
+  return is_surely(tensor.sym_size(dim), 1) && !is_surely(other.sym_size(dim), 1);
 }
 
 inline bool is_broadcast(const Tensor& tensor, const Tensor& other) {
@@ -17,12 +17,20 @@ inline bool is_broadcast(const Tensor& tensor, const Tensor& other) {
   return false;
 }
 
+inline void check_broadcast(const Tensor& x, const Tensor& y) {
+  for (std::int64_t dim = -std::min(x.dim(), y.dim()); dim < 0; ++dim) {
+    TORCH_CHECK(sizes_broadcast(x.sym_size(dim), y.sym_size(dim)), "foldnorm: x has shape ",
+                x.sym_sizes(), " and y has shape ", y.sym_sizes(),
+                ", but they must broadcast together");
+  }
+}
+
 inline Tensor with_summed_dimensions(Tensor result, at::IntArrayRef dims) {
   for (const std::int64_t dim : dims) result = result.unsqueeze(dim);
   return result;
 }
 
-// This is also the eager expression whose bits `exact` promises.
+// With eager_similarity(), this is the expression whose bits `exact` promises.
 struct TanimotoSums {
   Tensor xy;
   Tensor xx;  // these two broadcast to the first
@@ -46,7 +54,10 @@ struct TanimotoSums {
   }
 
   [[nodiscard]] Tensor denominator(double eps) const { return xx + yy - xy + eps; }
-  [[nodiscard]] Tensor similarity(double eps) const { return (xy + eps) / denominator(eps); }
+  [[nodiscard]] Tensor eager_similarity(double eps) const { return (xy + eps) / denominator(eps); }
+  [[nodiscard]] Tensor similarity(double eps) const {
+    return (xy + eps) / nan_if_overflowed(denominator(eps));
+  }
   [[nodiscard]] Tensor stacked() const {
     return at::stack({xy, xx.expand_as(xy), yy.expand_as(xy)});
   }
@@ -64,7 +75,7 @@ struct TanimotoSlopes {
         of_other(with_summed_dimensions(grad_sums[0], dims)) {}
 
   TanimotoSlopes(const Tensor& grad, const TanimotoSums& sums, at::IntArrayRef dims, double eps) {
-    const Tensor denominator = sums.denominator(eps);
+    const Tensor denominator = nan_if_overflowed(sums.denominator(eps));
     const Tensor scale = grad / denominator;
     const Tensor scaled_similarity = (sums.xy + eps) / denominator * scale;
     of_x = of_y = with_summed_dimensions(-2 * scaled_similarity, dims);

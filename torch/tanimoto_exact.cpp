@@ -75,7 +75,7 @@ void exact_tanimoto(const Tensor& x, const Tensor& y, at::IntArrayRef dims, doub
   if (const char* obstacle = obstacle_to_fusing(x, y, dims)) {
     log_eager_expression(obstacle);
     const TanimotoSums eager(x, y, dims);
-    if (similarity.defined()) similarity.copy_(eager.similarity(eps));
+    if (similarity.defined()) similarity.copy_(eager.eager_similarity(eps));
     if (sums.defined()) sums.copy_(eager.stacked());
     return;
   }

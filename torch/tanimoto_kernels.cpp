@@ -108,8 +108,25 @@ c10::SymDimVector sums_shape(const Tensor& x, const Tensor& y, at::IntArrayRef d
   return shape;
 }
 
-Tensors tanimoto_forward(const Tensor& x, const Tensor& y, at::IntArrayRef dims,
+// Only the eager expression of `exact` takes float64.
+std::pair<Tensor, Tensor> checked_pair(const KernelOperands& checked, const Tensor& x,
+                                       const Tensor& y, at::IntArrayRef dims, bool exact) {
+  if (!exact || x.scalar_type() != at::kDouble) check_kernel_dtype("x", x.scalar_type());
+  std::pair readable = {checked.any("x", x), checked.any("y", y)};
+  TORCH_CHECK(y.scalar_type() == x.scalar_type() && y.dim() == x.dim(), "foldnorm: x is ",
+              x.scalar_type(), x.sym_sizes(), " and y is ", y.scalar_type(), y.sym_sizes(),
+              ", but they must have one dtype and rank");
+  check_broadcast(x, y);
+  TORCH_CHECK(!dims.empty() && dims.front() >= 0 && dims.back() < x.dim() &&
+                  std::ranges::adjacent_find(dims, std::greater_equal()) == dims.end(),
+              "foldnorm: dims is ", dims, ", but must be some of x's ", x.dim(),
+              " dimensions, in ascending order");
+  return readable;
+}
+
+Tensors tanimoto_forward(const Tensor& given_x, const Tensor& given_y, at::IntArrayRef dims,
                          std::optional<double> eps, bool save, bool exact) {
+  const auto [x, y] = checked_pair({"x", given_x}, given_x, given_y, dims, exact);
   const c10::SymDimVector shape = sums_shape(x, y, dims);
   const Tensor similarity =
       eps ? allocate(c10::SymIntArrayRef(shape).slice(1), x, working_dtype(x)) : Tensor();
@@ -199,9 +216,16 @@ Tensor summed_gradient(const Tensor& own, const Tensor& other, const Tensor& of_
                      repeats_of_slope);
 }
 
-Tensors tanimoto_backward(const Tensor& grad, const Tensor& x, const Tensor& y,
-                          const MaybeTensor& sums, at::IntArrayRef dims, double eps, bool for_x,
-                          bool for_y) {
+Tensors tanimoto_backward(const Tensor& given_grad, const Tensor& given_x, const Tensor& given_y,
+                          const MaybeTensor& given_sums, at::IntArrayRef dims, double eps,
+                          bool for_x, bool for_y) {
+  const KernelOperands checked("x", given_x);
+  const auto [x, y] = checked_pair(checked, given_x, given_y, dims, false);
+  const c10::SymDimVector shape = sums_shape(x, y, dims);
+  const MaybeTensor sums = checked.float32("sums", given_sums, shape);
+  const Tensor grad =
+      checked.float32("grad", given_grad, c10::SymIntArrayRef(shape).slice(sums ? 1 : 0));
+
   const Tensor grad_x = for_x ? prepared_for_writing(at::empty_like(x)) : Tensor();
   const Tensor grad_y = for_y ? prepared_for_writing(at::empty_like(y)) : Tensor();
   Tensors gradients = defined_among({grad_x, grad_y});

@@ -39,6 +39,10 @@ constexpr int size_of(TargetType type) {
 
 inline constexpr int kMaxLossClasses = 512;
 
+// Further from a half than this, a value is no probability but a logit, or a mask's 255. Resampled
+// soft labels overshoot 0 and 1 by less.
+inline constexpr float kMostFromHalf = 1;
+
 // Arrays are indexed by sample, class and position. Their classes or their positions are adjacent.
 struct LossTarget {
   const void* data = nullptr;

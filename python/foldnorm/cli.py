@@ -20,7 +20,7 @@ def _build_command(_: argparse.Namespace) -> int:
 
 def _info_command(_: argparse.Namespace) -> int:
     try:
-        cuda_version, architectures, instruction_set = _binding.load().build_info()
+        cuda_version, architectures, instruction_set, why_no_cuda = _binding.load().build_info()
     except ValueError as error:
         raise UsageError(str(error).removeprefix("foldnorm: ")) from error
     facts = {
@@ -30,7 +30,7 @@ def _info_command(_: argparse.Namespace) -> int:
         "binding": str(_build.binding_path()),
         "CUDA kernels": f"CUDA {cuda_version}, architectures {architectures}"
         if cuda_version
-        else "none: this build is CPU-only, as nvcc was not found",
+        else f"none: this build is CPU-only, as {why_no_cuda}",
         "CPU tensors": f"{instruction_set} kernels on {torch.get_num_threads()} threads",
     }
     for index in range(torch.cuda.device_count()):

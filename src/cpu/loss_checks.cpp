@@ -32,7 +32,7 @@ bool is_ignored(const LossTarget& target, std::int64_t label) {
 }
 
 void check_probability(const char* name, float value, std::int64_t sample, const char* advice) {
-  if (std::abs(value - 0.5F) > OverlapMath::kMostFromHalf)
+  if (std::abs(value - 0.5F) > kMostFromHalf)
     refuse(name, " has the value ", value, " in sample ", sample, ", but must be from 0 to 1. ",
            advice);
 }

@@ -16,11 +16,7 @@ struct OverlapMath {
   static constexpr int kMismatch = 1;  // Σ(p − t)², or for plain Dice Σ(p + t − 2pt)
   static constexpr int kNeither = 2;   // Σ(1 − p)(1 − t), for the complement
 
-  // Further from a half than this, a value is no probability but a logit, or a mask's 255.
-  // Resampled soft labels overshoot 0 and 1 by less.
-  static constexpr float kMostFromHalf = 1;
-
-  // Gives NaN for such a value, which spoils the loss of its class.
+  // Gives NaN for a value that is none, which spoils the loss of its class.
   template <class Device, class V>
   static FOLDNORM_INLINE V as_probability(const V& value) {
     return Device::select(Device::magnitude(value - 0.5F) <= kMostFromHalf, value, V(NAN));

@@ -1,7 +1,7 @@
 """The image norms in float64, and the check that holds a module to them."""
 
 import torch
-from oracle import assert_accurate, channels_last, widened
+from oracle import assert_accurate, channels_last, terms_like, widened
 from torch.nn import functional
 
 import foldnorm
@@ -117,7 +117,7 @@ def check_module(formula, module, x, *, arrange=None, frozen=()):
     for name, gradient, right in zip(wanted, found, expected, strict=True):
         assert gradient.dtype == ours[name].dtype
         # A parameter's gradient is a sum of terms as large as the incoming ones, which may cancel.
-        assert_accurate(gradient, right, f"gradient of {name}", before.norm())
+        assert_accurate(gradient, right, f"gradient of {name}", terms_like(before, right))
     assert torch.equal(widened(incoming), before), "the incoming gradient was written"
     for name, leaf in ours.items():
         assert torch.equal(widened(leaf), state[name]), f"{name} was written"

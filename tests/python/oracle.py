@@ -8,6 +8,7 @@ import torch
 import foldnorm
 
 FLOAT32_ERROR = 2e-6
+ELEMENT_ERROR = 2 * FLOAT32_ERROR  # the worst of millions of errors is a few times their mean
 EPS = 1e-5
 # Under compute-sanitizer, every operator of the oracle on the GPU would cost an allocation.
 ORACLE_DEVICE = "cpu" if "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ else None
@@ -45,19 +46,39 @@ def eager_tanimoto(x, y, dim, eps=1e-6):
     return (dot + eps) / ((x * x).sum(dim) + (y * y).sum(dim) - dot + eps)
 
 
-def assert_accurate(found, exact, what="result", scale=0.0):
-    """Within 2e-6 in float32, and within a tenth more than one rounding in 16 bits.
+def assert_accurate(found, exact, what="result", terms=0.0):
+    """Holds the whole to 2e-6 in float32, or a tenth more than one rounding in 16 bits, and each
+    element to its own rounding and a few float32 roundings of its row's largest term.
 
-    `scale` is the norm of the terms of a result that may cancel. Float32 arithmetic can only be
-    accurate relative to those.
+    `terms` has, for each element, the size of the terms that it is made of, if those may cancel.
+    Float32 arithmetic can only be accurate relative to them.
     """
     assert found.shape == exact.shape, what
     found, exact = found.detach().to(exact.device), exact.detach()
-    error = (found.double() - exact).norm().item()
-    allowed = FLOAT32_ERROR * max(exact.norm().item(), float(scale))
+    if not exact.numel():
+        return
+    terms = torch.as_tensor(terms, device=exact.device).detach().abs().expand_as(exact)
+    errors = (found.double() - exact).abs()
+    allowed = FLOAT32_ERROR * max(exact.norm().item(), terms.norm().item())
+    rounding = 0.0
     if found.element_size() == 2:
         allowed += 1.1 * (exact.to(found.dtype).double() - exact).norm().item()
-    assert error <= allowed, f"{what}: error {error:.3g}, allowed {allowed:.3g}"
+        limits = torch.finfo(found.dtype)
+        rounding = 0.505 * limits.eps * exact.abs().clamp(min=limits.tiny)
+    assert errors.norm() <= allowed, f"{what}: error {errors.norm():.3g}, allowed {allowed:.3g}"
+
+    # A short row may have only elements that cancelled, so the tensor's typical one counts too.
+    largest = exact.abs().maximum(terms).amax(-1, True).maximum(exact.square().mean().sqrt())
+    excess = errors - rounding - ELEMENT_ERROR * largest
+    worst = tuple(map(int, torch.unravel_index(excess.argmax(), excess.shape)))
+    assert excess[worst] <= 0, (
+        f"{what}: element {worst} is {found[worst]:.9g}, not {exact[worst]:.9g}"
+    )
+
+
+def terms_like(incoming, result):
+    """For a result whose elements share out terms as large as the incoming gradient's."""
+    return incoming.double().norm() / math.sqrt(max(result.numel(), 1))
 
 
 def our_norm(norm, x, shape, weight=None, bias=None, eps=EPS, residual=None, **options):
@@ -133,25 +154,23 @@ def check_norm(
     rstd = (((data - mean) ** 2).mean(dims, keepdim=True) + eps).rsqrt()
     z_size = ((data - mean) * rstd).abs().maximum(0.1 * mean.abs() * rstd)
     gain = 1.0 if weight is None else widened(weight) + weight_offset
-    assert_accurate(outputs[0], exact[0], "output", (z_size * gain).norm())
+    assert_accurate(outputs[0], exact[0], "output", z_size * gain)
 
     incoming = incoming or [torch.randn_like(output) for output in outputs]
     exact_incoming = [widened(grad) for grad in incoming]
     found = _gradients(outputs, ours, incoming)
     grad = exact_incoming[0]
     # In a row of a few elements, most of the input gradient cancels.
-    through_norm = (
-        (grad * gain * rstd * z_size.clamp(min=1)).norm() if math.prod(shape) <= 8 else 0.0
-    )
-    scales = {
+    through_norm = grad * gain * rstd * z_size.clamp(min=1) if math.prod(shape) <= 8 else 0.0
+    terms = {
         "x": through_norm,
         "residual": through_norm,
-        "weight": (grad * z_size).norm(),
-        "bias": grad.norm(),
+        "weight": (grad * z_size).square().sum_to_size(shape).sqrt(),
+        "bias": grad.square().sum_to_size(shape).sqrt(),
     }
     for name, expected in _gradients(exact, theirs, exact_incoming).items():
         assert found[name].dtype == operands[name].dtype
-        assert_accurate(found[name], expected, f"gradient of {name}", scales[name])
+        assert_accurate(found[name], expected, f"gradient of {name}", terms[name])
 
     for name, leaf in ours.items():
         assert torch.equal(widened(leaf), theirs[name]), f"{name} was written"

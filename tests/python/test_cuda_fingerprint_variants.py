@@ -3,7 +3,7 @@
 import pytest
 import torch
 from fingerprint_oracle import check_all, check_pairwise, check_top_k, make_sets
-from test_cuda_variants import assert_followed
+from forcing import assert_all_followed
 
 import foldnorm
 
@@ -19,8 +19,7 @@ def test_scans(size, ragged, mma):
     with foldnorm.plans.watch(f"mma={mma} teams=2 pieces=2 growth=4") as plans:
         check_all(*make_sets(41, 1203, 8 * (size - ragged), "cuda"))
     assert len(plans) == 3
-    for plan in plans:
-        assert_followed(plan, f"mma={mma}", "teams=2", "pieces=2")
+    assert_all_followed(plans, f"mma={mma}", "teams=2", "pieces=2")
 
 
 @pytest.mark.parametrize("hopper", [0, 1])

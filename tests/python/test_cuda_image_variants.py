@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from forcing import assert_all_followed, assert_followed, needs_clusters
 from image_oracle import check_image, check_module, make_image, make_module
 from oracle import shifted
-from test_cuda_variants import assert_followed, needs_clusters
 
 import foldnorm
 
@@ -37,6 +37,8 @@ DTYPES = {"gn silu": torch.float16, "S0": torch.bfloat16, "B0 eval": torch.float
 @pytest.mark.parametrize("cut", CUTS)
 @pytest.mark.parametrize("grain", GRAINS)
 def test_image_cuts(grain, cut, formula):
+    if "cluster" in cut:
+        needs_clusters()
     size, last, words = GRAINS[grain]
     expected, *forced = words.split()
     with foldnorm.plans.watch(*[" ".join([CUTS[cut], "threads=64 tile=1", *forced])] * 2) as plans:
@@ -49,20 +51,20 @@ def test_image_cuts(grain, cut, formula):
             last,
         )
     assert len(plans) == 2
-    for plan in plans:
-        assert_followed(plan, "image", expected, *CUTS[cut].split())
+    assert_all_followed(plans, "image", expected, *CUTS[cut].split())
 
 
 @pytest.mark.parametrize("formula", DTYPES)
 @pytest.mark.parametrize("cut", HELD_CUTS)
 @pytest.mark.parametrize("grain", ["along", "across"])
 def test_held_pieces(grain, cut, formula, dtype):
+    if "cluster" in cut:
+        needs_clusters()
     size, last, expected = GRAINS[grain]
     packs = {"block": 8, "cluster": 3, "split": 5}[cut]
     with foldnorm.plans.watch(*[f"{HELD_CUTS[cut]} packs={packs} threads=64"] * 2) as plans:
         check_image(formula, (2, 24, *size), 4, dtype, "cuda", last)
-    for plan in plans:
-        assert_followed(plan, expected, *HELD_CUTS[cut].split())
+    assert_all_followed(plans, expected, *HELD_CUTS[cut].split())
 
 
 @pytest.mark.parametrize("formula", ["gn", "gn silu", "S0", "S2", "S1 gelu"])
@@ -88,14 +90,15 @@ def test_batch_statistics(grain, hopper):
         *[" ".join([f"held=0 tile=1 hopper={hopper}", *forced])] * 2
     ) as plans:
         check_image("B0", (3, 8, *size), 1, torch.bfloat16, "cuda", last)
-    for plan in plans:
-        assert_followed(plan, expected, "split=1")
+    assert_all_followed(plans, expected, "split=1")
 
 
 @pytest.mark.parametrize("frozen", [["x"], ["weight", "bias", "v"]], ids=["input", "parameters"])
 @pytest.mark.parametrize("cut", ["cluster", "split"])
 @pytest.mark.parametrize("cuts", [CUTS, HELD_CUTS], ids=["tiled", "held"])
 def test_frozen_parts(cuts, cut, frozen):
+    if "cluster" in cut:
+        needs_clusters()
     with foldnorm.plans.watch(backward=cuts[cut]) as plans:
         check_image("S0", (2, 24, 20, 22), 4, torch.float32, "cuda", frozen=frozen)
     assert_followed(plans[1], *(word for word in cuts[cut].split() if "map" not in word))
@@ -121,8 +124,7 @@ def test_where_results_go(size, offset, result):
     x = shifted(make_image((2, 16, *size), torch.float16, "cuda"), offset)
     with foldnorm.plans.watch("held=0", "held=0") as plans:
         check_module("S2", make_module("S2", 16, 8, x.dtype, "cuda"), x)
-    for plan in plans:
-        assert_followed(plan, f"result={result}")
+    assert_all_followed(plans, f"result={result}")
 
 
 @pytest.mark.parametrize("formula", ["layer", "rms"])

@@ -77,8 +77,8 @@ FOLLOWERS = {
     "tanimoto_of_columns": lambda x: foldnorm.tanimoto(x[:1], x[1:], 1),
     "tanimoto_with_a_query": lambda x: foldnorm.tanimoto(x[0, 0, 0], x, -1),
     "exact_tanimoto": lambda x: foldnorm.tanimoto(x[:1], x[1:], -1, exact=True),
-    "softmax_loss": lambda x: foldnorm.tanimoto_loss(x, x.detach(), activation="softmax"),
-    "sigmoid_loss": lambda x: foldnorm.tanimoto_loss(x, x.detach(), activation="sigmoid"),
+    "softmax_loss": lambda x: foldnorm.tanimoto_loss(x, x.detach() > 0, activation="softmax"),
+    "sigmoid_loss": lambda x: foldnorm.tanimoto_loss(x, x.detach() > 0, activation="sigmoid"),
 }
 
 

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from forcing import assert_all_followed, assert_followed
 from oracle import (
     channels_last,
     check_loss,
@@ -17,7 +18,6 @@ from oracle import (
     related_pair,
     shifted,
 )
-from test_cuda_variants import assert_followed
 
 import foldnorm
 
@@ -35,8 +35,7 @@ def test_tiled_rows(threads, teams, width, dtype):
         check_tanimoto(x, y)
         check_sums(shifted(x, 3), padded(y, 5, 1), frozen=["y"])
         check_tanimoto(shifted(x[:1]), y, frozen=["x"])
-    for plan in plans:
-        assert_followed(plan, "tiled", *words.split())
+    assert_all_followed(plans, "tiled", *words.split())
 
 
 @pytest.mark.parametrize(
@@ -49,8 +48,7 @@ def test_columns(lanes, threads, pieces, run, dtype):
     with foldnorm.plans.watch(*[f"{words} general={int(run == 1)}"] * 2) as plans:
         check_tanimoto(x, y, 1)
         check_sums(x[..., :1], y, 1, frozen=["x"])
-    for plan in plans:
-        assert_followed(plan, "columns", f"run={run}", *words.split())
+    assert_all_followed(plans, "columns", f"run={run}", *words.split())
     with foldnorm.plans.watch(f"general={int(run == 1)}") as plans:
         check_sums(x[:, :1], y, -1, frozen=["y"])  # a float32 slope beside each row
     assert_followed(plans[-1], "columns", f"run={run}")
@@ -74,8 +72,7 @@ def test_narrow_columns_take_rows_together(width, together, dtype):
     for pieces in (1, 3):
         with foldnorm.plans.watch(*[f"pieces={pieces}"] * 2) as plans:
             check_tanimoto(*related_pair((3, 260, width), dtype, "cuda"), 1)
-        for plan in plans:
-            assert_followed(plan, "columns", "run=4", f"together={together}")
+        assert_all_followed(plans, "columns", "run=4", f"together={together}")
 
 
 @pytest.mark.parametrize("words", ["pieces=1 threads=3", "pieces=1 threads=1", "pieces=2 lanes=8"])
@@ -87,8 +84,7 @@ def test_a_querys_gradient_takes_one_pass(width, run, words, dtype):
         check_tanimoto(y[0], x[0, :1], -1, frozen=["x"])
         check_sums(y, x[0, 0], -1)
     assert len(plans) == 6
-    for plan in plans[1::2]:
-        assert_followed(plan, "columns", f"run={run}", *words.split())
+    assert_all_followed(plans[1::2], "columns", f"run={run}", *words.split())
 
 
 @pytest.mark.parametrize("width", [3, 8])
@@ -129,14 +125,15 @@ def test_losses(held, lanes):
         logits, labels = logits_and_labels(
             (2, classes, (2 * stages + 1) * tile - ragged), dtype, "cuda"
         )
-        target = labels if form == "labels" else 0.8 * one_hot(labels, classes) + 0.1
+        target = (
+            labels if form == "labels" and classes > 1 else 0.8 * one_hot(labels, classes) + 0.1
+        )
         with foldnorm.plans.watch(
             f"{words} tiled=1", f"{words} tiled=1 reversed={ragged}"
         ) as plans:
             activation = "softmax" if classes > 1 else "sigmoid"
             check_loss(kind, layout(logits), target, activation=activation, reduction="sum")
-        for plan in plans:
-            assert_followed(plan, "tiled-loss", f"classes={held}", *words.split())
+        assert_all_followed(plans, "tiled-loss", f"classes={held}", *words.split())
 
 
 @pytest.mark.parametrize(
@@ -167,8 +164,7 @@ def test_streamed_losses(positions, words, target_dtype, dtype):
                     **options,
                     **ignored,
                 )
-            for plan in plans:
-                assert_followed(plan, "streamed-loss")
+            assert_all_followed(plans, "streamed-loss")
 
 
 def test_a_stray_label_touches_no_memory():

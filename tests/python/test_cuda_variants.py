@@ -7,6 +7,7 @@ import itertools
 
 import pytest
 import torch
+from forcing import assert_all_followed, assert_followed, needs_clusters
 from oracle import (
     assert_accurate,
     check_norm,
@@ -23,15 +24,6 @@ from oracle import (
 import foldnorm
 
 pytestmark = pytest.mark.cuda
-
-
-def needs_clusters():
-    if torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("needs a card with clusters")
-
-
-def assert_followed(plan, *words):
-    assert set(words) <= set(plan.replace(";", " ").split()), plan
 
 
 def pack_of(dtype):
@@ -162,8 +154,7 @@ def test_shifted_forward(norm, team, dtype):
             if norm == "layer":
                 assert torch.equal(foldnorm.layer_norm_(x, width, weight, bias), output)
         assert len(plans) >= (5 if packs <= 4 else 2)
-        for plan in plans:
-            assert_followed(plan, "shifted", pieces, *cut.split())
+        assert_all_followed(plans, "shifted", pieces, *cut.split())
 
 
 @pytest.mark.parametrize(("packs", "pieces"), [(1, 1), (1, 35), (5, 3), (16, 2)])
@@ -180,8 +171,7 @@ def test_resident_forward(norm, packs, pieces, dtype):
                 check_norm(norm, x, (width,), None, bias, frozen=frozen)
                 if norm == "layer":
                     assert torch.equal(foldnorm.layer_norm_(x.clone(), width, weight, bias), output)
-        for plan in plans:
-            assert_followed(plan, "resident", "row_blocks=2")
+        assert_all_followed(plans, "resident", "row_blocks=2")
 
 
 @pytest.mark.parametrize("team", TEAMS)
@@ -224,8 +214,7 @@ def test_single_elements(norm, width, dtype):
                 *make_parameters(norm, width, parameters, "cuda"),
                 **options,
             )
-        for plan in plans:
-            assert_followed(plan, "direct", "singles=1")
+        assert_all_followed(plans, "direct", "singles=1")
         if norm == "layer" or "frozen" not in options:  # else no parameter has a gradient
             assert_followed(plans[1], f"down={down}")
 
@@ -290,6 +279,8 @@ def test_shifted_forward_in_four_lanes(norm, half):
     ],
 )
 def test_hard_values_in_kernels_for_wide_rows(kernel, width, forced):
+    if kernel == "shifted":
+        needs_clusters()
     x = torch.randn(6, width, device="cuda")
     x[0], x[1] = 0.1, torch.finfo(x.dtype).max
     x[2] = 100 + 0.01 * x[2]
@@ -326,7 +317,7 @@ def test_staging_of_awkward_operands(norm, heads, width, dtype):
                 residual=placed[1],
                 incoming=placed,
             )
-        assert all(plan.startswith("staged-") for plan in plans)
+        assert [plan.startswith("staged-") for plan in plans] == [True, True]
 
 
 @pytest.mark.parametrize("width", [13, 104, 1003])
@@ -335,10 +326,13 @@ def test_staging_of_a_repeated_gradient(norm, width, stages, dtype):
     x = torch.randn(133, width, dtype=dtype, device="cuda")
     gradient = shifted(torch.randn_like(x[0])).expand_as(x)
     teams = 32 if width == 13 else 8 if width == 104 else 4
-    with foldnorm.plans.watch(backward=f"general=1 row_blocks=1 teams={teams} stages={stages}"):
+    with foldnorm.plans.watch(
+        backward=f"general=1 row_blocks=1 teams={teams} stages={stages}"
+    ) as plans:
         check_norm(
             norm, x, (width,), *make_parameters(norm, width, dtype, "cuda"), incoming=[gradient]
         )
+    assert_followed(plans[1], f"teams={teams}", f"stages={stages}")
 
 
 @pytest.mark.parametrize(("rows", "width"), [(5, 24), (700, 1001), (9000, 40)])
@@ -352,6 +346,7 @@ def test_as_on_a_card_without_clusters(norm, rows, width, dtype):
     with foldnorm.plans.watch("hopper=0", "hopper=0") as plans:
         check_rows(norm, rows, width, dtype, "cuda")
         check_tanimoto(*related_pair((rows, width), dtype, "cuda"))
+    assert len(plans) == 4
     assert all({"pieces=1", "split=1", "relay=1"} & set(plan.split()) for plan in plans)
 
 
@@ -368,8 +363,7 @@ def test_tanimoto(team, dtype):
         ) as plans:
             check_tanimoto(x, y)
             check_tanimoto(x, shifted(y))
-        for plan in plans:
-            assert_followed(plan, *words)
+        assert_all_followed(plans, *words)
 
 
 def test_a_frozen_parameter_costs_nothing(norm):

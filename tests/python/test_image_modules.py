@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 from image_oracle import EVO_NORMS, FAMILIES, FORMULAS, exact_image_norm, make_image, make_module
-from oracle import assert_accurate, widened
+from oracle import assert_accurate, terms_like, widened
 from torch.nn import functional
 
 import foldnorm
@@ -32,7 +32,7 @@ def assert_twins(ours, theirs, x):
     for index, (found, expected) in enumerate(zip(*results, strict=True)):
         # A parameter's gradient is a sum of terms as large as the incoming ones, which may cancel.
         is_sum = index >= len(results[0]) - len(leaves) + 1
-        assert_accurate(found, expected, scale=incoming.norm() if is_sum else 0)
+        assert_accurate(found, expected, terms=terms_like(incoming, found) if is_sum else 0)
 
 
 @pytest.mark.parametrize("last", [False, True])
@@ -221,7 +221,9 @@ def test_opinfo_samples(dtype, device):
         ours = torch.autograd.grad(found, list(leaves.values()), incoming)
         theirs = torch.autograd.grad(expected, list(exact.values()), incoming.cpu().double())
         for a, b in zip(ours, theirs, strict=True):
-            assert_accurate(a, b if found.numel() else torch.zeros_like(b), scale=incoming.norm())
+            assert_accurate(
+                a, b if found.numel() else torch.zeros_like(b), terms=terms_like(incoming, a)
+            )
 
 
 def test_opcheck(device):

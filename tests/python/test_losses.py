@@ -72,14 +72,15 @@ def test_every_combination_of_options(kind, device):
 def test_any_number_of_classes(layout, dtype, device):
     for classes in [*range(1, 36), 64, 65, 105, 128, 150, 257, 512, 513]:
         logits, labels = logits_and_labels((2, classes, 301), dtype, device)
-        check_loss("tanimoto", layout(logits), labels, activation="softmax", reduction="none")
+        if classes > 1:
+            check_loss("tanimoto", layout(logits), labels, activation="softmax", reduction="none")
         check_loss(
             "dice", layout(logits), torch.rand_like(logits), activation="sigmoid", reduction="sum"
         )
 
 
 @pytest.mark.parametrize(
-    "shape", [(7, 3), (3000, 20), (1, 1, 1), (2, 14, 33, 32, 31), (1, 2, 1_000_003), (70_000, 2, 5)]
+    "shape", [(7, 3), (3000, 20), (1, 2, 1), (2, 14, 33, 32, 31), (1, 2, 1_000_003), (70_000, 2, 5)]
 )
 @pytest.mark.parametrize("batch", [False, True])
 def test_shapes(shape, batch, layout, device):
@@ -204,12 +205,12 @@ def test_single_elements_of_a_mask_are_ignored(kind, activation, device):
         (torch.uint8, 255, 3),
         (torch.int8, -128, 200),
         (torch.int32, 2**31 - 1, 3),
-        (torch.int16, 1, 1),
+        (torch.int16, 2, 2),
     ],
 )
 @pytest.mark.parametrize("precision", [torch.float32, torch.float64], ids=["kernel", "composite"])
 def test_a_label_that_is_no_class(integer, stray, classes, precision, device):
-    logits = torch.randn(3, classes, 5000, dtype=precision, device=device)
+    logits = torch.rand(3, classes, 5000, dtype=precision, device=device)
     labels = torch.zeros(3, 5000, dtype=integer, device=device)
     labels[1, -1] = stray
     if device == "cpu":

@@ -216,7 +216,21 @@ def test_opcheck(inputs):
         (ops.tanimoto_sums, (x, w, [-1], False)),
         (ops._tanimoto_forward, (x, y, [1, 2], 1e-6, True, False)),
         (ops.pairwise_tanimoto, (x, y, 1e-6)),
-        (ops.overlap_loss, (x, y, "dice", "sigmoid", None, False, None, True, 1e-6, "none")),
+        (
+            ops.overlap_loss,
+            (
+                x,
+                y.detach().sigmoid().requires_grad_(),
+                "dice",
+                "sigmoid",
+                None,
+                False,
+                None,
+                True,
+                1e-6,
+                "none",
+            ),
+        ),
         (ops.overlap_loss, (x, labels, "tanimoto", "softmax", 0, True, None, False, 1e-6, "mean")),
     ]:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}

@@ -1,0 +1,31 @@
+"""Checks that a forced plan was followed, and what the loaded kernels can do."""
+
+from functools import cache
+
+import pytest
+import torch
+
+import foldnorm
+
+
+def assert_followed(plan, *words):
+    assert set(words) <= set(plan.replace(";", " ").split()), plan
+
+
+def assert_all_followed(plans, *words):
+    assert plans, "no kernel ran"
+    for plan in plans:
+        assert_followed(plan, *words)
+
+
+@cache
+def has_clusters():
+    """Asks the kernels, since PTX for an older card has none on a card that does."""
+    with foldnorm.plans.watch() as plans:
+        foldnorm.layer_norm(torch.ones(1, 32768, device="cuda"), 32768)
+    return not {"pieces=1", "split=1"} & set(plans[0].split())
+
+
+def needs_clusters():
+    if not has_clusters():
+        pytest.skip("needs a card with clusters, and kernels that are built for it")

@@ -1,0 +1,131 @@
+#include "operands.h"
+
+namespace foldnorm::binding {
+namespace {
+
+// Wrappers, fake tensors and lazy zeros have no bytes of their own.
+bool has_own_bytes(const Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kStandIns({Key::Python, Key::Functionalize, Key::FuncTorchBatched,
+                                           Key::FuncTorchGradWrapper, Key::Batched,
+                                           Key::ZeroTensor});
+  return !tensor.key_set().has_any(kStandIns) && (tensor.is_cuda() || tensor.is_cpu()) &&
+         tensor.has_storage();
+}
+
+void check_stored(const char* name, const Tensor& tensor) {
+  if (!has_own_bytes(tensor) || tensor.numel() == 0) return;
+  const std::size_t needed =
+      (tensor.storage_offset() + elements_spanned(tensor)) * tensor.element_size();
+  TORCH_CHECK(tensor.storage().nbytes() >= needed, "foldnorm: ", name, " has shape ",
+              tensor.sizes(), " and needs ", needed, " bytes of storage, but has ",
+              tensor.storage().nbytes(),
+              ". Its storage was freed or shrunk, as happens to a sharded or offloaded parameter "
+              "that has not been gathered");
+}
+
+// By bytes, since PyTorch's own kernels may need the alignment too.
+Tensor aligned_copy(const Tensor& tensor) {
+  const std::int64_t size = tensor.element_size();
+  Tensor bytes = at::empty({0}, tensor.options().dtype(at::kByte));
+  bytes.set_(tensor.storage(), tensor.storage_offset() * size, {elements_spanned(tensor) * size});
+  return bytes.clone().view(tensor.scalar_type()).as_strided(tensor.sizes(), tensor.strides());
+}
+
+}  // namespace
+
+bool same_size(const c10::SymInt& a, const c10::SymInt& b) {
+  if (!a.is_heap_allocated() && !b.is_heap_allocated())
+    return a.as_int_unchecked() == b.as_int_unchecked();
+  return a.sym_eq(b).expect_true(__FILE__, __LINE__);
+}
+
+bool same_shape(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
+  return std::ranges::equal(a, b, same_size);
+}
+
+bool sizes_broadcast(const c10::SymInt& a, const c10::SymInt& b) {
+  return is_surely(a, 1) || is_surely(b, 1) || same_size(a, b);
+}
+
+std::int64_t elements_spanned(const Tensor& tensor) {
+  if (tensor.is_contiguous()) return tensor.numel();
+  std::int64_t span = 1;
+  for (std::int64_t dim = 0; dim < tensor.dim(); ++dim)
+    span += (tensor.size(dim) - 1) * tensor.stride(dim);
+  return span;
+}
+
+void check_dense(const char* name, const Tensor& tensor) {
+  if (!tensor.defined()) return;
+  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
+              "foldnorm: ", name, " must be a dense tensor, got ",
+              tensor.is_nested()      ? "a nested one"
+              : tensor.is_quantized() ? "a quantized one"
+                                      : c10::str("layout ", tensor.layout()));
+  check_stored(name, tensor);
+}
+
+void check_real(const char* name, const Tensor& tensor) {
+  check_dense(name, tensor);
+  TORCH_CHECK(!tensor.is_complex(), "foldnorm: ", name, " must have a real dtype, got ",
+              tensor.scalar_type());
+}
+
+void check_kernel_dtype(const char* name, at::ScalarType dtype) {
+  TORCH_CHECK(has_kernels(dtype), "foldnorm: ", name, " must be float32, float16 or bfloat16, got ",
+              dtype);
+}
+
+KernelOperands::KernelOperands(const char* name, const Tensor& first)
+    : first_name_(name), first_(first) {
+  TORCH_CHECK(first.defined(), "foldnorm: ", name, " must be a tensor, got None");
+  TORCH_CHECK(has_kernels(first.device()), "foldnorm: ", name,
+              " must be on the CPU or a CUDA device, got ", first.device());
+}
+
+Tensor KernelOperands::any(const char* name, const Tensor& tensor) const {
+  TORCH_CHECK(tensor.defined(), "foldnorm: ", name, " must be a tensor, got None");
+  check_dense(name, tensor);
+  check_same_device(name, tensor, first_name_, first_);
+  return !has_own_bytes(tensor) || is_aligned(tensor) ? tensor : aligned_copy(tensor);
+}
+
+Tensor KernelOperands::any(const char* name, const Tensor& tensor,
+                           c10::SymIntArrayRef shape) const {
+  Tensor readable = any(name, tensor);
+  TORCH_CHECK(same_shape(tensor.sym_sizes(), shape), "foldnorm: ", name, " has shape ",
+              tensor.sym_sizes(), ", but must have ", shape, " beside ", first_name_, " of shape ",
+              first_.sym_sizes());
+  return readable;
+}
+
+Tensor KernelOperands::floating(const char* name, const Tensor& tensor) const {
+  check_kernel_dtype(name, tensor.scalar_type());
+  return any(name, tensor);
+}
+
+Tensor KernelOperands::floating(const char* name, const Tensor& tensor,
+                                c10::SymIntArrayRef shape) const {
+  check_kernel_dtype(name, tensor.scalar_type());
+  return any(name, tensor, shape);
+}
+
+MaybeTensor KernelOperands::floating(const char* name, const MaybeTensor& tensor,
+                                     c10::SymIntArrayRef shape) const {
+  return present(tensor) ? MaybeTensor(floating(name, *tensor, shape)) : std::nullopt;
+}
+
+Tensor KernelOperands::float32(const char* name, const Tensor& tensor,
+                               c10::SymIntArrayRef shape) const {
+  TORCH_CHECK(tensor.scalar_type() == at::kFloat, "foldnorm: ", name, " must be float32, got ",
+              tensor.scalar_type());
+  return any(name, tensor, shape);
+}
+
+MaybeTensor KernelOperands::float32(const char* name, const MaybeTensor& tensor,
+                                    c10::SymIntArrayRef shape) const {
+  return present(tensor) ? MaybeTensor(float32(name, *tensor, shape)) : std::nullopt;
+}
+
+}  // namespace foldnorm::binding
