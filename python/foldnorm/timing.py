@@ -13,19 +13,25 @@ Call = Callable[[], object]
 
 
 def choose_device(name: str | None) -> torch.device:
-    """The named device, or the GPU if there is one."""
+    """Makes the named device, or the GPU if there is one, the current one."""
+    device = find_device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+    return device
+
+
+def find_device(name: str | None) -> torch.device:
+    """The named device, or the GPU if there is one. It opens no context there."""
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
         raise UsageError(f"the device is '{name}', but must be cpu, cuda or cuda:N")
-    if device.type == "cuda":
-        if (device.index or 0) >= torch.cuda.device_count():
-            raise UsageError(
-                f"the device is '{name}', but PyTorch sees {torch.cuda.device_count()} GPUs"
-            )
-        torch.cuda.set_device(device.index or 0)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UsageError(
+            f"the device is '{name}', but PyTorch sees {torch.cuda.device_count()} GPUs"
+        )
     return device
 
 
@@ -82,11 +88,11 @@ def wall_microseconds(
     """
 
     def loop(call: Call, count: int) -> float:
-        _synchronize(device)
+        synchronize(device)
         start = time.perf_counter()
         for _ in range(count):
             call()
-        _synchronize(device)
+        synchronize(device)
         return (time.perf_counter() - start) / count
 
     rounds = 9
@@ -100,7 +106,7 @@ def wall_microseconds(
     return [1e6 * statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def _synchronize(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
@@ -112,4 +118,4 @@ def warm_up(device: torch.device) -> None:
         end = time.perf_counter() + 0.2
         while time.perf_counter() < end:
             block.neg_()
-            _synchronize(device)
+            synchronize(device)
