@@ -5,9 +5,6 @@ from torch import Tensor
 
 import foldnorm
 
-# Where the bias cancels the scaled gate, a result near 0 has the rounding error of terms near 1.
-ATOL = 1e-5
-
 
 class Model(torch.nn.Module):
     def __init__(self, channels: int, groups: int) -> None:
