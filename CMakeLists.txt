@@ -3,6 +3,8 @@ project(foldnorm VERSION 0.1.0 LANGUAGES CXX)
 
 set(FOLDNORM_CUDA ON CACHE STRING
     "The CUDA kernels. ON: if nvcc is found. IF_GPU: if a card is also present or named. OFF: never")
+set(FOLDNORM_CPU_KERNELS ALL CACHE STRING
+    "The CPU kernels. ALL: for every instruction set. NATIVE: for the best of this processor")
 option(FOLDNORM_TESTS "Build the C++ tests" OFF)
 option(FOLDNORM_STRICT "Fail on a warning, a register spill, or a missing nvcc or GoogleTest" OFF)
 
@@ -24,6 +26,8 @@ include_directories(src)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
                     "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${FOLDNORM_STRICT}>>:-Werror>")
 
+include(cmake/Cpu.cmake)  # first, since its longest files should start first
+
 add_library(foldnorm_plan OBJECT src/plan/cpu.cpp src/plan/forced.cpp src/plan/geometry.cpp
             src/plan/cuts.cpp src/plan/row_norm_backward.cpp src/plan/row_norm_forward.cpp
             src/plan/row_pass.cpp src/plan/tanimoto.cpp src/plan/column_tanimoto.cpp
@@ -39,32 +43,12 @@ add_library(foldnorm::foldnorm ALIAS foldnorm)
 target_include_directories(foldnorm PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(foldnorm PUBLIC cxx_std_20)
-target_link_libraries(foldnorm PRIVATE foldnorm_plan)
+target_link_libraries(foldnorm PRIVATE foldnorm_plan ${FOLDNORM_CPU_TARGETS})
 # On one file, so that a change in them rebuilds no other.
 set_property(SOURCE src/api/entry_points.cpp PROPERTY COMPILE_DEFINITIONS
              FOLDNORM_CUDA_VERSION="${FOLDNORM_CUDA_VERSION}"
              FOLDNORM_CUDA_ARCHITECTURES="${FOLDNORM_CUDA_BUILT_FOR}"
              FOLDNORM_WHY_NO_CUDA="${FOLDNORM_WHY_NO_CUDA}")
-
-function(add_cpu_kernels isa)
-  add_library(foldnorm_${isa} OBJECT src/cpu/kernels.cpp src/cpu/fingerprints.cpp)
-  target_include_directories(foldnorm_${isa} PRIVATE include)
-  target_compile_definitions(foldnorm_${isa} PRIVATE FOLDNORM_ISA=${isa} FOLDNORM_ISA_NAME="${isa}")
-  target_compile_options(foldnorm_${isa} PRIVATE -fno-math-errno ${ARGN})
-  target_link_libraries(foldnorm PRIVATE foldnorm_${isa})
-endfunction()
-
-# The baseline comes first: of a standard function that several define, the linker keeps the first.
-add_cpu_kernels(baseline)
-target_sources(foldnorm_baseline PRIVATE src/cpu/loss_checks.cpp)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
-  # GCC 12 warns about its own AVX-512 header.
-  add_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
-                  "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized$<SEMICOLON>-Wno-uninitialized>")
-  set_source_files_properties(src/cpu/fingerprints.cpp PROPERTIES COMPILE_OPTIONS
-                              "$<$<STREQUAL:$<TARGET_PROPERTY:NAME>,foldnorm_avx512>:-mavx512vpopcntdq>")
-endif()
 
 if(FOLDNORM_CUDA_VERSION)
   target_sources(foldnorm PRIVATE

@@ -5,6 +5,8 @@ VENV ?= .venv
 BUILD ?= build
 # ON compiles the CUDA kernels without a GPU too, and OFF never does.
 CUDA ?= IF_GPU
+# ALL compiles the CPU kernels for every instruction set, and not only this processor's.
+CPU ?= NATIVE
 CMAKE_OPTIONS ?=
 PYTEST_OPTIONS ?=
 
@@ -15,7 +17,8 @@ CXX_FILES = $(shell find examples include src tests torch -name '*.h' -o -name '
 # Verbose, or pip would hide the compiler's progress.
 INSTALL = $(VENV_PYTHON) -m pip install --verbose --disable-pip-version-check --no-index --no-deps \
 	--no-build-isolation --editable . --config-settings=build-dir=$(BUILD) \
-	$(addprefix --config-settings=cmake.define.,FOLDNORM_CUDA=$(CUDA) $(CMAKE_OPTIONS))
+	$(addprefix --config-settings=cmake.define.,FOLDNORM_CUDA=$(CUDA) \
+	FOLDNORM_CPU_KERNELS=$(CPU) $(CMAKE_OPTIONS))
 PYTEST = $(VENV_PYTHON) -m pytest --numprocesses auto --maxprocesses 12 --dist loadgroup
 
 .PHONY: run test test-all bench build lint format sanitize clean
@@ -32,6 +35,7 @@ build:
 	@foldnorm info
 
 test: TIER = not slow
+test-all: CPU = ALL
 test test-all: CMAKE_OPTIONS += FOLDNORM_TESTS=ON
 test test-all: build
 	@$(NEED) requirements/test.txt

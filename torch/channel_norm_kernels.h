@@ -8,7 +8,7 @@ namespace foldnorm::binding {
 
 // Whether a dense (N, C, H, W) tensor of this one's format has no adjacent channels.
 inline bool is_planes(const Tensor& image) {
-  return image.suggest_memory_format() == at::MemoryFormat::Contiguous && image.size(1) != 1 &&
+  return memory_format_of(image) == at::MemoryFormat::Contiguous && image.size(1) != 1 &&
          positions_of(image) != 1;
 }
 

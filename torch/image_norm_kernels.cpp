@@ -12,7 +12,7 @@ namespace {
 class ImageProblem {
  public:
   ImageProblem(const ImageOperands& operands, const ImageOptions& options, double eps)
-      : input_(operands.input, operands.input.suggest_memory_format()),
+      : input_(operands.input, memory_format_of(operands.input)),
         weight_(operands.weight, 1),
         bias_(operands.bias, 1),
         v_(operands.v, 1),
@@ -138,7 +138,7 @@ Tensors image_backward(const Tensor& given_grad_output, const Tensor& given_inpu
     return gradients;
   }
   const ImageProblem problem(operands, options, 0);
-  const InputVolume incoming(grad_output, input.suggest_memory_format());
+  const InputVolume incoming(grad_output, memory_format_of(input));
   const Tensor saved = statistics.contiguous();
   run_beside(input,
              ImageNormBackward{*problem, saved.const_data_ptr<float>(), incoming.volume(),

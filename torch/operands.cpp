@@ -48,6 +48,28 @@ bool sizes_broadcast(const c10::SymInt& a, const c10::SymInt& b) {
   return is_surely(a, 1) || is_surely(b, 1) || same_size(a, b);
 }
 
+at::MemoryFormat memory_format_of(const Tensor& tensor) {
+  const auto is_known = [](const c10::SymInt& size) {
+    return !size.is_heap_allocated() || size.has_hint();
+  };
+  if (std::ranges::all_of(tensor.sym_sizes(), is_known)) {
+    return tensor.suggest_memory_format();
+  }
+  // PyTorch's own answer would ask whether a size that only a run knows is 0.
+  if ((tensor.dim() != 4 && tensor.dim() != 5) || !is_surely(tensor.sym_stride(1), 1))
+    return at::MemoryFormat::Contiguous;
+  at::DimVector outwards = {1};
+  for (std::int64_t dim = tensor.dim() - 1; dim > 1; --dim) outwards.push_back(dim);
+  outwards.push_back(0);
+  c10::SymInt least = 1;
+  for (const std::int64_t dim : outwards) {
+    if (!TORCH_GUARD_OR_TRUE(tensor.sym_stride(dim).sym_ge(least)))
+      return at::MemoryFormat::Contiguous;
+    least = tensor.sym_stride(dim) * tensor.sym_size(dim);
+  }
+  return tensor.dim() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d;
+}
+
 std::int64_t elements_spanned(const Tensor& tensor) {
   if (tensor.is_contiguous()) return tensor.numel();
   std::int64_t span = 1;

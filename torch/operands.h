@@ -17,6 +17,9 @@ inline bool is_surely(const c10::SymInt& size, std::int64_t value) {
                                   : size.as_int_unchecked() == value;
 }
 
+// Channels-last if its strides are in that order, and else contiguous.
+at::MemoryFormat memory_format_of(const Tensor& tensor);
+
 // From the first element to just past the last.
 std::int64_t elements_spanned(const Tensor& tensor);
 

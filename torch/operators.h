@@ -112,7 +112,7 @@ inline at::DimVector last_dimensions(const Tensor& tensor, std::int64_t dims) {
 
 // The result keeps the input's layout, but torch.func's wrappers know only the contiguous one.
 inline Tensor laid_out_like(const Tensor& result, const Tensor& input) {
-  if (input.suggest_memory_format() == at::MemoryFormat::Contiguous) return result.contiguous();
+  if (memory_format_of(input) == at::MemoryFormat::Contiguous) return result.contiguous();
   return result.movedim(1, -1).contiguous().movedim(-1, 1);
 }
 

@@ -126,7 +126,7 @@ struct FusedPairwise : torch::autograd::Function<FusedPairwise> {
     const Tensor y = converted(saved[1], at::kFloat);
     const double eps = saved_eps(*context);
     // Anew, so that the caller may change the result, as when it fills the diagonal.
-    const Tensor similarity = pairwise_tanimoto(saved[0], saved[1], eps);
+    const Tensor similarity = converted(pairwise_tanimoto(saved[0], saved[1], eps), at::kFloat);
     // The denominator times (1 + similarity) is Σx² + Σy² + 2 eps.
     const Tensor one_more = similarity + 1;
     const Tensor scale = grads[0] * one_more / (pairs_of_squares(x, y) + 2 * eps);

@@ -1,7 +1,7 @@
 // Hands (N, C, ...) tensors to the core, which indexes them by sample, channel and position.
 #pragma once
 
-#include "core.h"
+#include "operands.h"
 
 namespace foldnorm::binding {
 
@@ -10,7 +10,7 @@ inline std::int64_t positions_of(const Tensor& tensor) {
 }
 
 inline Tensor image_like(const Tensor& input, at::ScalarType dtype) {
-  return allocate(input.sym_sizes(), input, dtype, input.suggest_memory_format());
+  return allocate(input.sym_sizes(), input, dtype, memory_format_of(input));
 }
 
 // The tensor where it lies, or a copy in `format` if the core cannot address it.

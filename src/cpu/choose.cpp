@@ -7,16 +7,17 @@
 
 namespace foldnorm::cpu {
 
+// A build for one processor leaves out the others' kKernels, whose addresses are then null.
 namespace baseline {
-extern const Kernels kKernels;
+[[gnu::weak, gnu::visibility("hidden")]] extern const Kernels kKernels;
 extern const SearchKernels kSearchKernels;
 }  // namespace baseline
 namespace avx2 {
-extern const Kernels kKernels;
+[[gnu::weak, gnu::visibility("hidden")]] extern const Kernels kKernels;
 extern const SearchKernels kSearchKernels;
 }  // namespace avx2
 namespace avx512 {
-extern const Kernels kKernels;
+[[gnu::weak, gnu::visibility("hidden")]] extern const Kernels kKernels;
 extern const SearchKernels kSearchKernels;
 }  // namespace avx512
 
@@ -38,7 +39,12 @@ std::vector<const Kernels*> runnable() {
 }
 
 const Kernels& choose() {
-  const std::vector<const Kernels*> found = runnable();
+  std::vector<const Kernels*> found = runnable();
+  std::erase(found, nullptr);
+  if (found.empty()) {
+    throw std::invalid_argument(
+        "foldnorm: the CPU kernels were built for another processor. Build them again here");
+  }
   const char* wanted = std::getenv("FOLDNORM_CPU");
   if (wanted == nullptr || *wanted == '\0') return *found.back();
   std::string names;
@@ -47,7 +53,7 @@ const Kernels& choose() {
     names += (names.empty() ? "" : ", ") + std::string(candidate->instruction_set);
   }
   throw std::invalid_argument("foldnorm: FOLDNORM_CPU is '" + std::string(wanted) +
-                              "', and this processor runs: " + names);
+                              "', and of this build, this processor runs: " + names);
 }
 
 }  // namespace

@@ -26,10 +26,15 @@ constexpr Card with_clusters(int groups, int in_group, int shared_kib, int max_c
   return card;
 }
 
-// Like an H100, an RTX 5090, an A100, an RTX 4090, a T4, and a small slice of an H100.
-inline constexpr std::array kCards = {with_clusters(8, 16, 227, 16), with_clusters(11, 16, 99, 8),
-                                      without_clusters(108, 163),    without_clusters(128, 99),
-                                      without_clusters(40, 64),      with_clusters(1, 16, 227, 16)};
+// Like an H100, an RTX 5090, an A100, an RTX 4090, a T4, a small slice of an H100, and the
+// smallest green context.
+inline constexpr std::array kCards = {with_clusters(8, 16, 227, 16),
+                                      with_clusters(11, 16, 99, 8),
+                                      without_clusters(108, 163),
+                                      without_clusters(128, 99),
+                                      without_clusters(40, 64),
+                                      with_clusters(1, 16, 227, 16),
+                                      part_of(with_clusters(8, 16, 227, 16), 2)};
 
 alignas(kPackBytes) inline std::array<std::byte, 64> memory;  // plans look only at addresses
 

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "cards.h"
+#include "plan/cpu.h"
 #include "plan/forced.h"
 #include "plan/row_norm.h"
 #include "plan/tanimoto.h"
@@ -91,6 +92,13 @@ void expect_launchable(const RowPass& pass, std::int64_t rows, std::int64_t widt
   }
 }
 
+// As foldnorm/row_norm.h states it.
+template <class Args>
+std::int64_t most_workspace_bytes(const Args& args) {
+  const std::int64_t input_bytes = args.rows * args.width * size_of(args.input.dtype);
+  return std::max<std::int64_t>(input_bytes * 6 / 10 + 8 * args.width, 9 << 18);
+}
+
 TEST(RowNormPlan, EveryProblemHasOneOnEveryCard) {
   std::mt19937 random(0);
   for (int i = 0; i < 20000 && !HasFailure(); ++i) {
@@ -103,14 +111,37 @@ TEST(RowNormPlan, EveryProblemHasOneOnEveryCard) {
         RowNormPlan plan;
         ASSERT_NO_THROW(plan = make_plan(args, card, {}));
         expect_launchable(plan.pass, args.rows, args.width, card);
-        const std::int64_t input_bytes = args.rows * args.width * size_of(args.input.dtype);
-        EXPECT_LE(plan.workspace_bytes(), std::max<std::int64_t>(input_bytes * 6 / 10, 9 << 18))
-            << describe(plan);
+        EXPECT_LE(plan.workspace_bytes(), most_workspace_bytes(args)) << describe(plan);
+        EXPECT_TRUE(args.width > 65536 || !plan.needs_whole_card()) << describe(plan);
       };
       check(forward);
       check(backward);
     }
+    EXPECT_LE(make_cpu_plan(forward).workspace_bytes(), most_workspace_bytes(forward));
+    EXPECT_LE(make_cpu_plan(backward).workspace_bytes(), most_workspace_bytes(backward));
   }
+}
+
+TEST(RowNormPlan, TheMapOfASplitRowHasRoomForTheSum) {
+  std::mt19937 random(1);
+  int split = 0;
+  for (int i = 0; i < 20000 && !HasFailure(); ++i) {
+    const RowNormForward args = random_problem(random).forward;
+    for (const Card& card : kCards) {
+      const RowNormPlan plan = make_plan(args, card, {});
+      if (!plan.pass.geometry.split() || args.residual.data == nullptr) continue;
+      ++split;
+      const RowPass map = plan.map_of_sum.value_or(plan.pass);
+      expect_launchable(map, args.rows, args.width, card);
+      const int held_bytes = map.geometry.packs * map.pack * size_of(args.sum.dtype);
+      if (map.staging.general) {
+        EXPECT_GE(map.staging.inputs[0].pitch, map.staging.movers * held_bytes);
+      } else {
+        EXPECT_EQ(held_bytes, map.geometry.packs * kPackBytes);
+      }
+    }
+  }
+  EXPECT_GT(split, 1000);
 }
 
 // A variant that no plan picks only lengthens the build.

@@ -17,7 +17,7 @@ def run(request):
 
 
 def test_one_wrong_element_fails_the_check():
-    exact = torch.randn(1000, 1000, dtype=torch.float64)
+    exact = torch.randn(2000, 2000, dtype=torch.float64)
     found = exact.bfloat16()
     assert_accurate(found, exact)
     found[500, 500] += 0.9

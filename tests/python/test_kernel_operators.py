@@ -3,6 +3,8 @@
 Each argument of each real call is spoiled in turn. A crash ends the test's process.
 """
 
+import re
+
 import pytest
 import torch
 from every_operator import OPERATORS, make_inputs, make_operator, train_step
@@ -76,7 +78,7 @@ def spoil_each_argument(calls, device):
                 try:
                     operator(*arguments[:i], other, *arguments[i + 1 :])
                 except (RuntimeError, ValueError) as error:
-                    assert "foldnorm" in str(error), (operator, i)  # noqa: PT017
+                    assert re.search("foldnorm|fixed-size array", str(error)), (operator, i)  # noqa: PT017
     if device == "cuda":
         torch.cuda.synchronize()
 

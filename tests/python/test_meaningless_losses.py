@@ -84,7 +84,7 @@ def test_a_negative_weight(loss, problem, learns):
 
 def test_a_softmax_over_one_class(loss, problem):
     logits, mask = problem
-    with pytest.raises(RuntimeError, match=r"softmax over one class .* 'sigmoid'"):
+    with pytest.raises(RuntimeError, match=r"softmax over one class .*'sigmoid'"):
         loss(logits[:, :1], mask[:, :1], activation="softmax")
 
 
