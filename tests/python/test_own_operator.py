@@ -2,6 +2,8 @@
 
 import os
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,9 +13,11 @@ from torch.nn import functional
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("own operator")]
 
+EXAMPLE = Path(__file__).parents[2] / "examples" / "cosine.py"
+
 
 @pytest.fixture(scope="module")
-def cosine(tmp_path_factory):
+def _build_environment(tmp_path_factory):
     from torch.utils.cpp_extension import CUDA_HOME
 
     if CUDA_HOME is None or torch.version.cuda is None:
@@ -23,7 +27,12 @@ def cosine(tmp_path_factory):
             patch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path_factory.mktemp("built")))
         if not torch.cuda.is_available():
             patch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
-        return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "cosine.py"))["cosine"]
+        yield
+
+
+@pytest.fixture(scope="module")
+def cosine(_build_environment):
+    return runpy.run_path(str(EXAMPLE))["cosine"]
 
 
 # Streamed, tiled, in a cluster, and split.
@@ -63,3 +72,45 @@ def test_wrong_use_names_its_cause(cosine):
         cosine(x, x.half())
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(cosine(x, x).sum(), x, create_graph=True)
+
+
+def test_the_inner_operators_check_their_arguments(cosine):
+    x = torch.randn(2, 8)
+    with pytest.raises(RuntimeError, match="must have one shape"):
+        torch.ops.examples.cosine_forward(x, x[0], 0.0, True)
+    with pytest.raises(RuntimeError, match="one value and 3 for each row"):
+        torch.ops.examples.cosine_backward(x[:, 0], x, x, x[:, :2], 0.0, True, True)
+
+
+EDIT = """
+import pathlib, sys
+import pytest, torch
+
+source = pathlib.Path(sys.argv[1]).read_text()
+exec(source)
+devices = ["cpu", "cuda"][: 1 + torch.cuda.is_available()]
+pairs = [torch.rand(2, 3, 30_001, device=each, requires_grad=True) for each in devices]
+before = [cosine(*pair) for pair in pairs]
+slopes = [torch.autograd.grad(cosine(*pair).sum(), pair)[0] for pair in pairs]
+
+# The formula is doubled, and a name outside the library's namespace is added.
+source = source.replace("return 1 / (", "return 2 / (")
+wrong = 'foldnorm::TorchSimilarity<kWrong>::define(m, "other::name");'
+source = source.replace("TORCH_LIBRARY(", "const foldnorm::Similarity kWrong{};\\nTORCH_LIBRARY(")
+exec(source.replace('cosine"); }', f'cosine"); {wrong} }}'))
+for pair, old, old_slopes in zip(pairs, before, slopes):
+    new = cosine(*pair)
+    torch.testing.assert_close(new, 2 * old)
+    new_slopes = torch.autograd.grad(new.sum(), pair)[0]
+    torch.testing.assert_close(new_slopes, 2 * old_slopes, rtol=1e-5, atol=0)
+    with pytest.raises(RuntimeError, match="was built again"):
+        old.sum().backward()
+"""
+
+
+@pytest.mark.usefixtures("_build_environment")
+def test_an_edited_operator_replaces_the_first():
+    ran = subprocess.run([sys.executable, "-c", EDIT, EXAMPLE], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    assert "could not define other::name" in ran.stderr
+    assert "Overriding" not in ran.stderr

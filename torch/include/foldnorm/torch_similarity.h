@@ -9,6 +9,11 @@
 
 #include "foldnorm/similarity.h"
 
+// PyTorch aborts at the second TORCH_LIBRARY of a namespace, which an edited operator brings when
+// it is built again in one process. A namespace may have any number of fragments.
+#undef TORCH_LIBRARY
+#define TORCH_LIBRARY TORCH_LIBRARY_FRAGMENT
+
 namespace foldnorm {
 
 template <const Similarity& kSimilarity>
@@ -16,18 +21,24 @@ class TorchSimilarity : public torch::autograd::Function<TorchSimilarity<kSimila
  public:
   // Defines `name(Tensor x, Tensor y, float eps=1e-8) -> Tensor`, for a name like "mine::cosine".
   // It folds the last dimension of two tensors of one shape and dtype, and gives float32.
-  static void define(torch::Library& library, const std::string& name) {
+  // A later build that defines the same name replaces it.
+  static void define(torch::Library& library, const std::string& name) noexcept {
     own_name() = name;
-    const auto add = [&](const std::string& schema, c10::DispatchKey key, auto* function) {
-      library.def((name + schema).c_str(), torch::dispatch(key, function));
-    };
-    add("(Tensor x, Tensor y, float eps=1e-8) -> Tensor",
-        c10::DispatchKey::CompositeImplicitAutograd, &checked);
-    add("_forward(Tensor x, Tensor y, float eps, bool save) -> (Tensor, Tensor)",
-        c10::DispatchKey::CompositeExplicitAutograd, &run_forward);
-    add("_backward(Tensor grad, Tensor x, Tensor y, Tensor sums, float eps, bool for_x, bool "
-        "for_y) -> (Tensor, Tensor)",
-        c10::DispatchKey::CompositeExplicitAutograd, &run_backward);
+    try {
+      add(library, "", "(Tensor x, Tensor y, float eps=1e-8) -> Tensor",
+          c10::DispatchKey::CompositeImplicitAutograd, &checked);
+      add(library, "_forward", "(Tensor x, Tensor y, float eps, bool save) -> (Tensor, Tensor)",
+          c10::DispatchKey::CompositeExplicitAutograd, &run_forward);
+      add(library, "_backward",
+          "(Tensor grad, Tensor x, Tensor y, Tensor sums, float eps, bool for_x, bool for_y) -> "
+          "(Tensor, Tensor)",
+          c10::DispatchKey::CompositeExplicitAutograd, &run_backward);
+      add(library, "_build_id", "() -> int", c10::DispatchKey::CompositeExplicitAutograd,
+          &build_id);
+    } catch (const std::exception& error) {
+      // This runs while the library is loaded, where an exception would abort the process.
+      TORCH_WARN("foldnorm could not define ", name, ": ", error.what());
+    }
   }
 
   using Tensor = at::Tensor;
@@ -45,6 +56,8 @@ class TorchSimilarity : public torch::autograd::Function<TorchSimilarity<kSimila
   static std::vector<Tensor> backward(torch::autograd::AutogradContext* context,
                                       const std::vector<Tensor>& grads) {
     TORCH_CHECK(!at::GradMode::is_enabled(), own_name(), " has no second derivative");
+    TORCH_CHECK(is_latest_build(), own_name(),
+                " was built again since this forward pass; run the forward pass again");
     static const auto op = find<decltype(run_backward)>("_backward");
     const at::AutoDispatchBelowADInplaceOrView below;
     const std::vector<Tensor> saved = context->get_saved_variables();
@@ -56,6 +69,30 @@ class TorchSimilarity : public torch::autograd::Function<TorchSimilarity<kSimila
   }
 
  private:
+  struct Silence : c10::WarningHandler {
+    void process(const c10::Warning& /*warning*/) override {}
+  };
+
+  template <class Function>
+  static void add(torch::Library& library, const char* suffix, const char* signature,
+                  c10::DispatchKey key, Function* function) {
+    const std::string name = own_name() + suffix;
+    if (!c10::Dispatcher::singleton().findSchema({name, ""}))
+      library.def((name + signature).c_str());
+    Silence silence;  // PyTorch warns that a kernel is replaced, which is the purpose
+    const c10::WarningUtils::WarningHandlerGuard guard(&silence);
+    library.impl(name.c_str(), torch::dispatch(key, function));
+  }
+
+  // Each build has its own kSimilarity, and no build is ever unloaded.
+  static std::int64_t build_id() { return reinterpret_cast<std::intptr_t>(&kSimilarity); }
+
+  static bool is_latest_build() {
+    static const auto op = find<decltype(build_id)>("_build_id");
+    // Straight to the kernel, so that no tracer records the call.
+    return op.redispatch(c10::DispatchKeySet(c10::DispatchKey::CPU)) == build_id();
+  }
+
   template <class Signature>
   static auto find(const char* suffix) {
     return c10::Dispatcher::singleton()
@@ -63,7 +100,7 @@ class TorchSimilarity : public torch::autograd::Function<TorchSimilarity<kSimila
         .template typed<Signature>();
   }
 
-  static Tensor checked(const Tensor& x, const Tensor& y, double eps) {
+  static void check_pair(const Tensor& x, const Tensor& y) {
     TORCH_CHECK(x.dim() > 0 && x.sym_sizes() == y.sym_sizes(), own_name(), ": x has shape ",
                 x.sym_sizes(), " and y has ", y.sym_sizes(), ", but they must have one shape");
     TORCH_CHECK(x.scalar_type() == y.scalar_type() && dtype_of(x), own_name(), ": x is ",
@@ -72,6 +109,10 @@ class TorchSimilarity : public torch::autograd::Function<TorchSimilarity<kSimila
     TORCH_CHECK(x.device() == y.device() && (x.is_cpu() || x.is_cuda() || x.is_meta()), own_name(),
                 ": x is on ", x.device(), " and y is on ", y.device(),
                 ", but both must be on the CPU or one GPU");
+  }
+
+  static Tensor checked(const Tensor& x, const Tensor& y, double eps) {
+    check_pair(x, y);
     const bool save = at::GradMode::is_enabled() && (x.requires_grad() || y.requires_grad());
     return TorchSimilarity::apply(x, y, eps, save);
   }
@@ -105,6 +146,7 @@ class TorchSimilarity : public torch::autograd::Function<TorchSimilarity<kSimila
 
   static std::tuple<Tensor, Tensor> run_forward(const Tensor& x, const Tensor& y, double eps,
                                                 bool save) {
+    check_pair(x, y);
     const at::TensorOptions floats = x.options().dtype(at::kFloat);
     const Tensor similarity = at::empty_symint(x.sym_sizes().slice(0, x.dim() - 1), floats);
     const Tensor sums =
@@ -127,12 +169,19 @@ class TorchSimilarity : public torch::autograd::Function<TorchSimilarity<kSimila
   static std::tuple<Tensor, Tensor> run_backward(const Tensor& grad, const Tensor& x,
                                                  const Tensor& y, const Tensor& sums, double eps,
                                                  bool for_x, bool for_y) {
+    check_pair(x, y);
     const auto gradient = [&](bool wanted) {
       return wanted ? at::empty_symint(x.sym_sizes(), x.options()) : at::empty({0}, x.options());
     };
     const Tensor grad_x = gradient(for_x);
     const Tensor grad_y = gradient(for_y);
     if (x.is_meta()) return {grad_x, grad_y};
+    // A compiled graph may hold the sums of an earlier build.
+    TORCH_CHECK(grad.sizes() == x.sizes().slice(0, x.dim() - 1) &&
+                    sums.sizes() == at::IntArrayRef({grad.numel(), kSimilarity.sums}) &&
+                    grad.device() == x.device() && sums.device() == x.device(),
+                own_name(), ": grad and sums must have one value and ", kSimilarity.sums,
+                " for each row of x, on its device");
     const Tensor dense[] = {x.contiguous(), y.contiguous(), sums.contiguous(), grad.contiguous()};
     const auto written = [&](const Tensor& to) {
       return Rows{to.numel() > 0 ? to.mutable_data_ptr() : nullptr, dtype_of(x).value(),
