@@ -39,4 +39,4 @@ __all__ = [
     "unpatch",
 ]
 
-_binding.load_if_cached()
+_binding.offer_operators()

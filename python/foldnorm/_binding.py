@@ -5,39 +5,61 @@ import importlib.util
 import os
 import threading
 from contextlib import suppress
+from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.compiler import is_compiling
 
-from foldnorm import _build, _nested
+from foldnorm import _build, _cache, _nested
 
 _module: ModuleType | None = None
 _loading = threading.Lock()
+# A fork waits for the load, so that no child inherits half of one. It never waits for a build.
+os.register_at_fork(
+    before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
+)
 
 
 def load() -> ModuleType:
     """The binding's module, compiled first if the cache has none."""
+    return _module or _load_from(_build.build())
+
+
+def _load_from(library: Path) -> ModuleType:
     global _module
     with _loading:
         if _module is None:
-            # Loaded by its path first, so that a cached binding does not depend on where it lies.
-            ctypes.CDLL(str(_build.native_folder() / _build.CORE_NAME))
-            spec = importlib.util.spec_from_file_location(_build.MODULE_NAME, _build.build())
+            spec = importlib.util.spec_from_file_location(_build.MODULE_NAME, library)
             assert spec is not None
             assert spec.loader is not None
-            module = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
+            try:
+                # By its path first, so that a cached binding does not depend on where it lies.
+                ctypes.CDLL(str(_build.native_folder() / _build.CORE_NAME))
+                module = importlib.util.module_from_spec(spec)
+                spec.loader.exec_module(module)
+            except (ImportError, OSError) as error:
+                raise _build.BuildError(f"foldnorm cannot load its libraries: {error}") from error
+            vars(torch.ops.foldnorm).pop("__getattr__", None)
             _module = module
     return _module
 
 
-def load_if_cached() -> None:
-    """Makes the operators known on import, as a saved exported program needs, without compiling."""
+def offer_operators() -> None:
+    """Makes the operators known to saved programs and `torch.ops`, and compiles nothing yet."""
+    # The namespace is a module, so Python asks this function first for a name that it lacks.
+    vars(torch.ops.foldnorm)["__getattr__"] = _load_on_lookup
+    # Lookups from C++, as by AOTInductor's runtime, do not pass there.
     with suppress(_build.BuildError):
-        if os.path.exists(_build.binding_path()):  # False for a folder that we may not read
-            load()
+        if _cache.holds(library := _build.binding_path()):
+            _load_from(library)
+
+
+def _load_on_lookup(name: str) -> NoReturn:
+    if not (name.startswith("_") and name.endswith("_")):  # as inspect and IPython probe for
+        register_operators()
+    raise AttributeError(name)  # PyTorch's own lookup follows
 
 
 def register_operators() -> None:

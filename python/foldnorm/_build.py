@@ -1,6 +1,5 @@
 """Compiles the PyTorch binding against the installed PyTorch, once, into a cache."""
 
-import fcntl
 import hashlib
 import os
 import platform
@@ -14,7 +13,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import filelock
 import torch
+
+from foldnorm import _cache
 
 MODULE_NAME = "foldnorm_binding"
 CORE_NAME = "libfoldnorm.so"
@@ -22,7 +24,7 @@ OLDEST_TORCH = "2.11"
 
 
 class BuildError(RuntimeError):
-    """The binding could not be compiled."""
+    """The binding could not be compiled or loaded."""
 
 
 def native_folder() -> Path:
@@ -37,12 +39,6 @@ def native_folder() -> Path:
     )
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("FOLDNORM_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "foldnorm"
-
-
 def binding_path() -> Path:
     """Where the binding for this PyTorch, Python and source is, or will be."""
     native = native_folder()
@@ -51,25 +47,31 @@ def binding_path() -> Path:
         digest.update(source.name.encode() + source.read_bytes())
     python = f"{sys.implementation.cache_tag}{sys.abiflags}"
     name = f"torch-{torch.__version__}-{python}-{platform.machine()}-{digest.hexdigest()[:16]}"
-    return cache_folder() / name / f"{MODULE_NAME}.so"
+    with _explaining_cache_errors():
+        return _cache.place_of(Path(name, f"{MODULE_NAME}.so"))
 
 
 def build() -> Path:
-    """Returns the binding's path, after compiling it if no process has yet."""
+    """Returns the binding's path, after compiling it unless the cache has it whole."""
     target = binding_path()
-    if target.exists():
-        return target
+    if not _cache.holds(target):
+        with _explaining_cache_errors():
+            _cache.make_folder_for(target)
+            with _locked(target.parent / "lock"):
+                if not _cache.holds(target):
+                    _compile_into(target)
+    return target
+
+
+@contextmanager
+def _explaining_cache_errors() -> Iterator[None]:
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(target.parent / "lock"):
-            if not target.exists():
-                _compile_into(target)
+        yield
     except OSError as error:
         raise BuildError(
-            f"foldnorm cannot build its PyTorch binding in {target.parent}: {error}. "
-            "Set FOLDNORM_CACHE_DIR to a folder that you can write to."
+            f"foldnorm cannot build its PyTorch binding: {error}. "
+            "Set FOLDNORM_CACHE_DIR to a folder that only you can write to."
         ) from error
-    return target
 
 
 def compiler_flags() -> list[str]:
@@ -103,12 +105,13 @@ def _link_flags() -> list[str]:
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
     # The kernel drops this lock when its process dies, so a killed build blocks nobody.
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            _say("waiting for another process to compile the PyTorch binding")
-            fcntl.flock(file, fcntl.LOCK_EX)
+    lock = filelock.FileLock(path)
+    try:
+        held = lock.acquire(blocking=False)
+    except filelock.Timeout:
+        _say("waiting for another process or thread to compile the PyTorch binding")
+        held = lock.acquire()
+    with held:
         yield
 
 
@@ -118,7 +121,7 @@ def _compiler() -> list[str]:
             f"foldnorm needs PyTorch {OLDEST_TORCH} or newer, and found {torch.__version__}."
         )
     command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
-    if shutil.which(command[0]) is None:
+    if (program := shutil.which(command[0])) is None:
         raise BuildError(
             f"foldnorm needs a C++20 compiler for its PyTorch binding, and found no "
             f"'{command[0]}'. Install g++ 11 or newer, or set CXX."
@@ -128,33 +131,40 @@ def _compiler() -> list[str]:
             f"foldnorm needs Python.h for its PyTorch binding, and {sysconfig.get_path('include')} "
             "has none. Install Python's development package, such as python3-dev."
         )
-    return command
+    return [os.path.abspath(program), *command[1:]]
 
 
 def _compile_into(target: Path) -> None:
     compiler = _compiler()
+    if target.exists():
+        _say(f"{target} is damaged")
     _say(f"compiling the binding for PyTorch {torch.__version__}, once; it takes about a minute")
     for abandoned in target.parent.glob("unfinished-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix="unfinished-", dir=target.parent) as folder:
+    # Not a TemporaryDirectory, which a forked child would delete when it exits.
+    folder = Path(tempfile.mkdtemp(prefix="unfinished-", dir=target.parent))
+    try:
         # One translation unit, since PyTorch's headers are most of the work.
         sources = sorted(native_folder().glob("binding/*.cpp"))
-        whole = Path(folder) / "binding.cpp"
+        whole, built = folder / "binding.cpp", folder / target.name
         whole.write_text("".join(f'#include "{source}"\n' for source in sources))
-        built = Path(folder) / target.name
         command = [*compiler, *compiler_flags(), *include_flags(), str(whole), "-o", str(built)]
-        command += _link_flags()
-        result = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", check=False
+        _run_compiler([*command, *_link_flags()], folder / "log")
+        _cache.store(built, target)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _run_compiler(command: list[str], log: Path) -> None:
+    # A child that another thread forks would keep a pipe open, and we would wait for its end. With
+    # a file, a full path and close_fds=False, subprocess uses posix_spawn, and no pipe at all.
+    with log.open("wb") as file:
+        status = subprocess.call(command, stdout=file, stderr=file, close_fds=False)
+    if status != 0:
+        raise BuildError(
+            f"foldnorm could not compile its PyTorch binding (exit status {status}).\n"
+            f"{shlex.join(command)}\n{log.read_text(errors='replace')[:6000]}"
         )
-        if result.returncode != 0:
-            raise BuildError(
-                "foldnorm could not compile its PyTorch binding "
-                f"(exit status {result.returncode}).\n{shlex.join(command)}\n{result.stderr[:6000]}"
-            )
-        with built.open("rb") as file:
-            os.fsync(file.fileno())
-        built.replace(target)  # the only step that other processes can see
 
 
 def _say(message: str) -> None:
