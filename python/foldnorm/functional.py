@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from foldnorm._binding import call, call_operator
+from foldnorm._words import refuse_words
 
 Shape = int | Sequence[int]
 Device = torch.device | str | int
@@ -34,6 +35,8 @@ def tanimoto(
     have any real dtype. The result is float32, or float64 if an input is. `device` moves both
     inputs there first. `exact` gives the bits of the eager PyTorch expression on the inputs after
     their conversion to the result's dtype.
+
+    Every element is a number: packed bits score wrong here, and belong to `foldnorm.fingerprints`.
     """
     if device is not None:
         x, y = x.to(device), y.to(device)
@@ -55,7 +58,10 @@ def pairwise_tanimoto(x: Tensor, y: Tensor | None = None, eps: float = 1e-6) -> 
     """`tanimoto` of every row of `x` (..., n, d) with every row of `y` (..., m, d): (..., n, m).
 
     Without `y`, the rows of `x` are compared with each other.
+
+    Every element is a number: packed bits score wrong here, and belong to `foldnorm.fingerprints`.
     """
+    refuse_words(x, y)
     similarity: Tensor = call("pairwise_tanimoto", x, y, eps)
     return similarity
 

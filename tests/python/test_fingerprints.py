@@ -16,6 +16,7 @@ from fingerprint_oracle import (
     make_sets,
 )
 
+import foldnorm
 from foldnorm import fingerprints as fp
 from foldnorm.fingerprints import _memory, _search, _streaming
 
@@ -26,7 +27,7 @@ def first_bits(lengths, bits, device="cpu"):
 
 def test_the_order_of_packed_bits(device):
     bits = torch.zeros(1, 15, device=device)
-    bits[0, [0, 4, 6, 10, 11, 14]] = torch.tensor([1, 2, -1, 0.5, 256, 1], device=device)
+    bits[0, [0, 4, 6, 10, 11, 14]] = 1
     assert fp.pack(bits).tolist() == [[0x51, 0x4C]]
     assert_equal(fp.unpack(fp.pack(bits), 15), bits != 0)
 
@@ -69,7 +70,9 @@ def test_any_length(bits, queries, device):
     check_all(*make_sets(queries, 301, bits, device))
 
 
-@pytest.mark.parametrize("queries", [0, 1, 15, 16, 17, 257, 1100])
+@pytest.mark.parametrize(
+    "queries", [0, 1, 15, 16, 17, 257, pytest.param(1100, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("targets", [0, 1, 2, 31, 33, 9001])
 def test_any_counts(queries, targets, device):
     check_all(*make_sets(queries, targets, 200, device))
@@ -154,6 +157,60 @@ def test_words_strides_and_alignment(device):
         assert_equal(fp.pairwise(targets, a), expected.T)
     assert_equal(fp.pairwise(a, b[::3]), expected[:, ::3])
     assert_equal(fp.pairwise(a, b[:1].expand(9, -1)), expected[:, :1].expand(-1, 9))
+
+
+WORDS = [torch.int32, torch.uint32, torch.int64, torch.uint64]
+
+
+@pytest.mark.parametrize("value", [2, 255, 0.5, -1, float("nan")])
+def test_only_bits_are_packed(value, device):
+    bits = torch.ones(3, 21, device=device)
+    bits[2, 13] = value
+    with pytest.raises(ValueError, match=rf"value {value}.* only 0 and 1.*pack\(x != 0\)"):
+        fp.pack(bits)
+
+
+@pytest.mark.parametrize("word", WORDS, ids=str)
+@pytest.mark.parametrize("width", [2, 2048])
+def test_counts_are_not_taken_for_words(word, width, device):
+    counts = torch.zeros(100, width, device=device)
+    counts[-2:, -2:] = torch.tensor([[1, 4], [2, 3]])
+    counts = counts.to(word)
+    for search in (fp.pairwise, lambda *x: fp.top_k(*x, 1), lambda *x: fp.within(*x, 0.5)):
+        with pytest.raises(ValueError, match=r"holds counts from 0 to 4.*pairwise_tanimoto"):
+            search(counts[:1], counts)
+    assert fp.pairwise(fp.pack(counts != 0))[-1, -2] == 1
+    assert foldnorm.pairwise_tanimoto(counts)[-1, -2].item() == pytest.approx(14 / 16)
+
+
+@pytest.mark.parametrize("word", WORDS, ids=str)
+def test_sparse_words_are_not_taken_for_counts(word, device):
+    query = first_bits([3], 128, device)
+    for lengths in ([3] * 99 + [20], [64], [128]):
+        targets = first_bits(lengths, 128, device)
+        assert_equal(fp.pairwise(query.view(word), targets.view(word)), fp.pairwise(query, targets))
+    one_word_each = torch.tensor([[3], [1]], device=device).to(word)
+    one_bit_each = torch.tensor([[1, 1], [1, 0]], device=device).to(word)
+    assert fp.pairwise(one_word_each)[0, 1] == fp.pairwise(one_bit_each)[0, 1] == 0.5
+
+
+@pytest.mark.parametrize("word", WORDS, ids=str)
+def test_words_are_not_taken_for_numbers(word):
+    words = fp.pack(torch.rand(4, 2048) < 0.02).view(word)
+    for x, y in ((words, words), (torch.zeros_like(words), words), (words[None], words[None])):
+        with pytest.raises(ValueError, match=r"packed fingerprints.*fingerprints\.pairwise"):
+            foldnorm.pairwise_tanimoto(x, y)
+    assert (foldnorm.pairwise_tanimoto(words.double()).diagonal() - 1).abs().max() < 1e-12
+
+
+def test_values_that_cannot_be_read_are_not_checked():
+    counts = torch.randint(5, (3, 4, 8))
+    expected = foldnorm.pairwise_tanimoto(counts.float())
+    compiled = torch.compile(foldnorm.pairwise_tanimoto, fullgraph=True, backend="eager")
+    for transformed in (torch.vmap(foldnorm.pairwise_tanimoto), compiled):
+        torch.testing.assert_close(transformed(counts), expected)
+    assert foldnorm.pairwise_tanimoto(counts.to("meta")).shape == expected.shape
+    assert_equal(torch.vmap(fp.pack)((counts > 1).float()), fp.pack(counts > 1))
 
 
 @pytest.mark.slow

@@ -1,4 +1,7 @@
-"""Exact Tanimoto search among bit fingerprints, on the GPU or the CPU."""
+"""Exact Tanimoto search among bit fingerprints, on the GPU or the CPU.
+
+Any uint8 is taken as eight packed bits, so counts in that dtype score wrong: see `pack`.
+"""
 
 from foldnorm.fingerprints._fps import Fps, FpsError, read_fps
 from foldnorm.fingerprints._memory import ResultTooLargeError

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foldnorm._words import WORD_DTYPES, has_values
+
 MAX_BITS = 16384
-_WORD_DTYPES = (torch.int32, torch.uint32, torch.int64, torch.uint64)
 
 
-def _as_tensor(name: str, value: Any) -> Tensor:
+def as_tensor(name: str, value: Any) -> Tensor:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
@@ -27,8 +28,8 @@ def _as_tensor(name: str, value: Any) -> Tensor:
 
 def as_bytes(name: str, packed: Any) -> Tensor:
     """The memory of packed fingerprints as uint8."""
-    tensor = _as_tensor(name, packed)
-    if tensor.dtype in _WORD_DTYPES and tensor.dim() > 0:
+    tensor = as_tensor(name, packed)
+    if tensor.dtype in WORD_DTYPES and tensor.dim() > 0:
         if tensor.stride(-1) != 1:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
         return tensor.view(torch.uint8)
@@ -41,15 +42,33 @@ def as_bytes(name: str, packed: Any) -> Tensor:
 
 
 def pack(bits: Any) -> Tensor:
-    """uint8 (..., ceil(bits / 8)) from (..., bits). Any value but 0 is a set bit."""
-    tensor = _as_tensor("bits", bits)
+    """uint8 (..., ceil(bits / 8)) from (..., bits). Each value must be 0 or 1.
+
+    The order is that of `numpy.packbits(bitorder="little")`: bytes packed in NumPy's default order
+    score wrong against these, and no search can tell.
+    """
+    tensor = as_tensor("bits", bits)
     if tensor.dim() == 0:
         raise ValueError("foldnorm: bits must have the shape (n, bits), got a single number")
     packed = tensor.new_zeros((*tensor.shape[:-1], (tensor.shape[-1] + 7) // 8), dtype=torch.uint8)
     for place in range(8):
-        column = (tensor[..., place::8] != 0).to(torch.uint8)
-        packed[..., : column.shape[-1]] |= column << place
+        values = tensor[..., place::8]
+        is_set = values != 0
+        if values.dtype != torch.bool and has_values(values):
+            _refuse_other_values(values, is_set)
+        packed[..., : is_set.shape[-1]] |= is_set.to(torch.uint8) << place
     return packed
+
+
+def _refuse_other_values(values: Tensor, is_set: Tensor) -> None:
+    is_other = is_set & (values != 1)
+    if is_other.any():
+        first = values[tuple(is_other.nonzero()[0].tolist())].item()
+        raise ValueError(
+            f"foldnorm: bits has the value {first}, but must have only 0 and 1. Of counts, "
+            "pack(x != 0) keeps which features are present, and foldnorm.pairwise_tanimoto scores "
+            "them as vectors"
+        )
 
 
 def unpack(packed: Any, num_bits: int) -> Tensor:

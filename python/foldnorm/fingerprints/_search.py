@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from foldnorm._binding import call_operator
+from foldnorm._words import refuse_counts
 from foldnorm.fingerprints._memory import room_for
-from foldnorm.fingerprints._packing import MAX_BITS, as_bytes
+from foldnorm.fingerprints._packing import MAX_BITS, as_bytes, as_tensor
 from foldnorm.fingerprints._streaming import pieces_on
 
 # Pairs in one step of `within`: a result that cannot fit is noticed after a second or so.
@@ -48,8 +49,12 @@ def _matrix(name: str, packed: Any) -> Tensor:
 
 
 def _operands(queries: Any, targets: Any, names: tuple[str, str]) -> tuple[Tensor, Tensor]:
-    a = _matrix(names[0], queries)
-    b = a if targets is None else _matrix(names[1], targets)
+    given = {names[0]: as_tensor(names[0], queries)}
+    if targets is not None:
+        given[names[1]] = as_tensor(names[1], targets)
+    refuse_counts(given)
+    matrices = [_matrix(*each) for each in given.items()]
+    a, b = matrices[0], matrices[-1]
     # A file without records may not say how long they are.
     a, b = (x if x.shape[1] else x.new_empty(0, max(a.shape[1], b.shape[1], 1)) for x in (a, b))
     if a.shape[1] != b.shape[1]:
