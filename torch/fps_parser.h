@@ -10,6 +10,8 @@
 #include <string_view>
 #include <vector>
 
+#include "foldnorm/fingerprints.h"
+
 namespace foldnorm::binding {
 
 // Listener has header(key, value) and id(text). It and the parser throw std::invalid_argument, with
@@ -18,6 +20,11 @@ template <class Listener>
 class FpsParser {
  public:
   static constexpr std::size_t kMaxLineBytes = 1 << 20;
+  static constexpr std::int64_t kMaxBits = std::int64_t{8} * kMaxFingerprintBytes;
+  // Of headers, comments and blank lines. The first has room for a few of the longest lines. The
+  // second is a few real headers, so that any number of files with one record each can be joined.
+  static constexpr std::size_t kMaxOtherBytes = 4 * kMaxLineBytes;
+  static constexpr std::size_t kOtherBytesPerRecord = 1024;
 
   void feed(std::string_view text) {
     while (!text.empty()) {
@@ -65,14 +72,28 @@ class FpsParser {
   }
 
   void parse(std::string_view line) {
+    const std::size_t bytes = line.size() + 1;
     constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";  // also where files were joined
     if (line.starts_with(kByteOrderMark)) line.remove_prefix(kByteOrderMark.size());
     const bool lacks_first_field = line.starts_with('\t');
     line = trimmed(line);
-    if (line.empty()) return;
-    if (line.front() == '#') return parse_header(line.substr(1));
+    if (line.empty()) return count_other_line(bytes);
+    if (line.front() == '#') {
+      count_other_line(bytes);
+      return parse_header(line.substr(1));
+    }
     if (lacks_first_field) refuse("the record starts with a tab, and has no fingerprint");
     parse_record(line);
+    ++records_;
+  }
+
+  void count_other_line(std::size_t bytes) {
+    other_bytes_ += bytes;
+    if (other_bytes_ > kMaxOtherBytes + kOtherBytesPerRecord * records_) {
+      refuse("headers, comments and blank lines are over their limit of " +
+             std::to_string(kMaxOtherBytes) + " bytes, plus " +
+             std::to_string(kOtherBytesPerRecord) + " for each record");
+    }
   }
 
   void parse_header(std::string_view line) {
@@ -89,12 +110,11 @@ class FpsParser {
   }
 
   void declare_bits(std::string_view value) {
-    constexpr std::int64_t kMost = 4 * kMaxLineBytes;
     std::int64_t bits = 0;
     const char* end = std::to_address(value.end());
     const auto parsed = std::from_chars(std::to_address(value.begin()), end, bits);
-    if (parsed.ec != std::errc() || parsed.ptr != end || bits < 1 || bits > kMost)
-      refuse("num_bits must be a whole number from 1 to " + std::to_string(kMost));
+    if (parsed.ec != std::errc() || parsed.ptr != end || bits < 1 || bits > kMaxBits)
+      refuse("num_bits must be a whole number from 1 to " + std::to_string(kMaxBits));
     if (bits_ != 0 && bits != bits_)
       refuse("num_bits is " + std::to_string(bits) + ", but " + origin_of_bits());
     if (bits_ == 0) bits_line_ = line_;
@@ -109,6 +129,10 @@ class FpsParser {
     if (bits_ == 0) {
       bits_ = 4 * static_cast<std::int64_t>(checked_digits(line));
       bits_line_ = line_;
+      if (bits_ > kMaxBits) {
+        refuse("the fingerprint has " + std::to_string(bits_) + " bits, and the limit is " +
+               std::to_string(kMaxBits));
+      }
     }
     const std::size_t bytes = (bits_ + 7) / 8;
     if (line.size() < 2 * bytes || (line.size() > 2 * bytes && !is_blank(line[2 * bytes])))
@@ -158,6 +182,8 @@ class FpsParser {
   std::int64_t line_ = 1;
   std::int64_t bits_ = 0;  // 0 until a header or a record gives them
   std::int64_t bits_line_ = 0;
+  std::size_t records_ = 0;
+  std::size_t other_bytes_ = 0;
 };
 
 }  // namespace foldnorm::binding

@@ -10,7 +10,7 @@ namespace foldnorm::binding {
 
 struct FpsTexts {
   pybind11::list ids;
-  pybind11::list headers;
+  pybind11::dict headers;  // its keys are the different (key, value), in the file's order
 
   static pybind11::str decoded(std::string_view text, const char* what) {
     PyObject* result =
@@ -22,7 +22,8 @@ struct FpsTexts {
   }
 
   void header(std::string_view key, std::string_view value) {
-    headers.append(pybind11::make_tuple(decoded(key, "the header"), decoded(value, "the header")));
+    headers[pybind11::make_tuple(decoded(key, "the header"), decoded(value, "the header"))] =
+        pybind11::none();
   }
 
   void id(std::string_view text) {

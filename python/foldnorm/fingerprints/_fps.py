@@ -13,6 +13,10 @@ from torch import Tensor
 from foldnorm import _binding
 
 _BLOCK_CHARACTERS = 1 << 18
+# Characters for each byte of the file. gzip shrinks real fingerprints of 16,384 bits up to about
+# 110 times, and endless repetition up to 1,000 times.
+_MAX_EXPANSION = 200
+_ANY_EXPANSION = 16 << 20  # characters, which are read in a second or two at worst
 _OTHER_FORMATS = {
     b"BZh": "bzip2",
     b"\xfd7zXZ": "xz",
@@ -39,14 +43,33 @@ class Fps:
         return len(self.ids)
 
 
+class _CountedFile(io.BufferedReader):
+    """Counts the bytes that `read` gives, which `tell` cannot on a pipe."""
+
+    bytes_read = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        self.bytes_read += len(data)
+        return data
+
+
 def read_fps(path: str | os.PathLike[str]) -> Fps:
-    """Reads a plain or gzip FPS file. A line may have up to 1 MiB."""
+    """Reads a plain or gzip FPS file, within the limits that docs/fingerprints.md states."""
     parser = _binding.load().FpsParser()
-    with open(path, "rb") as file:
+    with _CountedFile(io.FileIO(path)) as file:
         try:
             text = _as_text(file)
+            characters = 0
             while block := text.read(_BLOCK_CHARACTERS):
                 parser.feed(block.encode(errors="surrogateescape"))
+                characters += len(block)
+                is_packed = text.buffer is not file
+                if is_packed and characters > _ANY_EXPANSION + _MAX_EXPANSION * file.bytes_read:
+                    raise ValueError(
+                        f"the gzip expands over {_MAX_EXPANSION} times, which is the limit; "
+                        "if that is intended, decompress it first"
+                    )
             packed, ids, num_bits, headers = parser.finish()
         except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
             raise FpsError(
@@ -55,9 +78,9 @@ def read_fps(path: str | os.PathLike[str]) -> Fps:
             ) from None
         except ValueError as error:
             raise FpsError(f"{os.fsdecode(path)}, line {parser.line}: {error}") from None
-    values: dict[str, dict[str, None]] = {}
+    values: dict[str, list[str]] = {}
     for key, value in headers:
-        values.setdefault(key, {})[value] = None
+        values.setdefault(key, []).append(value)
     return Fps(packed, ids, num_bits, {key: "\n".join(each) for key, each in values.items()})
 
 
