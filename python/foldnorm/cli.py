@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 
 import foldnorm
-from foldnorm import _binding, _build, compare, search
+from foldnorm import _binding, _build, _output, compare, search
 from foldnorm.bench import command as bench
-from foldnorm.errors import UsageError
+from foldnorm.errors import OutputLost, UsageError
 
 
 def _build_command(_: argparse.Namespace) -> int:
@@ -82,12 +82,22 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 for a wrong result, and 2 if the work could not be done."""
-    options = _parser().parse_args(arguments)
     try:
-        status: int = options.run(options)
-    except (UsageError, _build.BuildError) as error:
+        with _output.checked_stderr():
+            return _run(arguments)
+    except OutputLost:  # and there is nowhere left to say so
+        return 2
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    try:
+        with _output.checked_stdout():
+            options = _parser().parse_args(arguments)
+            status: int = options.run(options)
+    except (UsageError, OutputLost, OSError, _build.BuildError) as error:
         print(f"foldnorm: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
+        print("foldnorm: interrupted", file=sys.stderr)
         return 130
     return status

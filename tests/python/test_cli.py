@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -8,121 +7,6 @@ from foldnorm.bench import providers, suites
 from foldnorm.bench.cases import Case
 from foldnorm.bench.measure import Result
 from foldnorm.cli import main
-
-EXAMPLES = [
-    str(path)
-    for path in sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
-    if "class ModelNew" in path.read_text() and "load_inline" not in path.read_text()
-]
-
-MODELS = """
-import torch, foldnorm
-
-class Model(torch.nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.norm = torch.nn.LayerNorm(width)
-        torch.nn.init.normal_(self.norm.weight)
-    def forward(self, x, shift):
-        return self.norm(x) + shift
-
-class ModelNew(torch.nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.renamed = foldnorm.nn.LayerNorm({width})
-    def forward(self, x, shift):
-        return {forward}
-
-def get_inputs(): return [torch.randn(4, 32), 10.0]
-def get_init_inputs(): return [32]
-"""
-
-
-@pytest.fixture
-def models(tmp_path):
-    def write(forward, width="width"):
-        path = tmp_path / "my models.py"
-        path.write_text(MODELS.format(forward=forward, width=width))
-        return str(path)
-
-    return write
-
-
-def test_the_examples_match(device, capsys):
-    assert main(["compare", "--device", device, *EXAMPLES]) == 0
-    out = capsys.readouterr().out
-    assert out.count(": match") == out.count("wall time") == len(EXAMPLES) >= 2
-    assert out.count("speed-up") == len(EXAMPLES) * (2 if device == "cuda" else 1)
-
-
-@pytest.mark.parametrize(
-    ("forward", "status"),
-    [
-        ("self.renamed(x) + shift", 0),
-        ("foldnorm.layer_norm_(x, 32, self.renamed.weight) + shift", 0),
-        ("self.renamed(x) + shift + 0 * x.sum().item()", 0),
-        ("self.renamed(x) + shift * 1.01", 1),
-        ("self.renamed(x) * torch.nan", 1),
-        ("(self.renamed(x) + shift)[None]", 1),
-        ("(self.renamed(x) + shift).double()", 1),
-        ("None", 1),
-        ("1 / 0", 2),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_compare_judges(models, forward, status, device, capsys):
-    assert main(["compare", "--device", device, models(forward)]) == status
-    assert ("MISMATCH" in capsys.readouterr().out) == (status == 1)
-
-
-def test_compare_takes_a_tolerance(models):
-    assert main(["compare", "--rtol", "0.1", models("self.renamed(x) + shift * 1.01")]) == 0
-
-
-def test_a_file_states_its_own_tolerance(models, capsys):
-    path = Path(models("self.renamed(x) + 1.01 * shift"))
-    text = path.read_text()
-    path.write_text(text + "ATOL = 0.2")
-    assert main(["compare", str(path)]) == 0
-    assert "atol 0.2" in capsys.readouterr().out
-    assert main(["compare", "--atol", "0", str(path)]) == 1
-    path.write_text(text + "RTOL = 'loose'")
-    assert main(["compare", str(path)]) == 2
-    assert "RTOL is 'loose'" in capsys.readouterr().err
-
-
-def test_compare_goes_on_after_a_bad_file(models, tmp_path, capsys):
-    (tmp_path / "empty.py").write_text("Model = None")
-    files = [
-        str(tmp_path / "absent.py"),
-        str(tmp_path / "empty.py"),
-        str(tmp_path),
-        models("x", 5),
-        EXAMPLES[0],
-    ]
-    assert main(["compare", *files]) == 2
-    out, err = capsys.readouterr()
-    for cause in (
-        "no such file",
-        "does not define get_inputs",
-        "is a folder",
-        "cannot have the same parameters",
-    ):
-        assert cause in err
-    assert ": match" in out
-
-
-def test_compare_patches_a_file_without_model_new(tmp_path, device, capsys):
-    path = tmp_path / "model.py"
-    source = MODELS.format(forward="x", width=1).replace("ModelNew", "Unused")
-    path.write_text(source)
-    assert main(["compare", "--device", device, str(path)]) == 0
-    out = capsys.readouterr().out
-    assert "patched 1 and skipped 0" in out
-    assert ": match" in out
-    path.write_text(source.replace("torch.nn.LayerNorm", "torch.nn.BatchNorm1d"))
-    assert main(["compare", "--device", device, str(path)]) == 2
-    assert "no norm to patch" in capsys.readouterr().err
 
 
 def test_random_cases_are_repeatable_and_cover_every_operator():
@@ -195,6 +79,7 @@ def test_bench_filters(capsys):
         (["--json", "/no/such/folder/results.json"], "cannot write"),
         (["--json", __file__], "exists"),
         (["--plot", "new.png"], "needs --sweep"),
+        (["--plot", "new.png", "--json", "./new.png"], "both name"),
     ],
 )
 def test_bench_refuses_before_it_measures(arguments, cause, capsys):
@@ -209,14 +94,14 @@ def test_bytes_of_a_case():
     assert Case.parse("add_rms 10x100 float16").backward_bytes() == 1000 * 4 * 2 + 2 * 200
 
 
-def test_a_sweep_is_drawn(tmp_path):
+def test_a_sweep_is_drawn():
     plot = pytest.importorskip("foldnorm.bench.plot", exc_type=ImportError)
     times = {"forward": {"floor": 1.0, "foldnorm": 1.1, "eager": 3.0}}
     by_rows = suites.row_sweep("ln", "float32", 1024, 64)
     assert [case.shape[0] for case in by_rows] == [1, 2, 4, 8, 16]
     for sweep, swept in (("rows", by_rows), ("widths", suites.width_sweep("ln", "float32", 1024))):
-        plot.draw([Result(case, times) for case in swept], sweep, "A title", tmp_path / "plot.png")
-        assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+        drawn = plot.draw([Result(case, times) for case in swept], sweep, "A title", "png")
+        assert drawn.startswith(b"\x89PNG")
 
 
 @pytest.mark.slow

@@ -4,16 +4,15 @@ import argparse
 import importlib.util
 import json
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from foldnorm import _binding, timing
+from foldnorm import _binding, _output, timing
 from foldnorm.bench import host, providers, report, runner, suites
 from foldnorm.bench.cases import Case
-from foldnorm.bench.measure import MODES
+from foldnorm.bench.measure import MODES, Result
 from foldnorm.errors import UsageError
 
 _MEMORY_OF_JOB = 6 << 30  # on the card, while it checks the largest standard case
@@ -120,12 +119,9 @@ def _choose_jobs(peers: list[str], device: torch.device) -> int:
 def _check_outputs(options: argparse.Namespace, device: torch.device) -> None:
     """Before the measurements, which may take minutes."""
     for path in filter(None, (options.json, options.plot)):
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise UsageError(
-                f"cannot write {path}: it must name a file in a folder that you can write to"
-            )
-        if path.exists() and not options.force:
-            raise UsageError(f"{path} exists; choose another name, or add --force to replace it")
+        _output.check_file(path, options.force)
+    if options.json and options.plot and options.json.resolve() == options.plot.resolve():
+        raise UsageError(f"--json and --plot both name {options.json}")
     if options.plot:
         if options.sweep not in ("widths", "rows") or device.type != "cuda":
             raise UsageError(
@@ -147,51 +143,78 @@ def run(options: argparse.Namespace) -> int:
     peers = _choose_peers(options.peers, device)
     _check_outputs(options, device)
     _binding.load()
-    record: dict[str, Any] = {"device": timing.describe_device(device), "torch": torch.__version__}
-    heading = f"On {record['device']}, PyTorch {record['torch']}"
+    try:
+        if options.host:
+            _bench_host(options, device)
+            return 0
+        return _bench_cases(options, chosen, peers, device)
+    except KeyboardInterrupt as error:
+        raise UsageError("interrupted") from error
+
+
+def _bench_host(options: argparse.Namespace, device: torch.device) -> None:
+    times = host.host_microseconds(device)
+    rows = [
+        [name, *(report.figure(times[mode][name]) for mode in times)] for name in times["forward"]
+    ]
+    try:
+        _print_table(report.markdown([["wall time, µs", *times], *rows]), device)
+    finally:
+        if options.json:
+            _output.write_file(options.json, _json(device, host_microseconds=times), options.force)
+
+
+def _bench_cases(
+    options: argparse.Namespace, cases: list[Case], peers: list[str], device: torch.device
+) -> int:
+    modes = [options.mode] if options.mode else MODES
+    jobs = options.jobs or _choose_jobs(peers, device)
     results = []
-    status = 0
+    try:
+        for result in runner.measure_all(cases, ["foldnorm", *peers], modes, device, jobs):
+            results.append(result)
+    except (KeyboardInterrupt, RuntimeError) as error:
+        stop = f"stopped after {len(results)} of {len(cases)} cases: {error!r}"
+        # What was measured is still reported, but a part of a run never takes a file's place.
+        for name in ("json", "plot"):
+            if (path := getattr(options, name)) and path.is_file():
+                setattr(options, name, None)
+                stop += f"; {path} is unchanged"
+        if results:
+            _report(results, options, peers, device)
+        raise UsageError(stop) from error
+    _report(results, options, peers, device)
+    return int(any("foldnorm" in result.failures for result in results))
 
-    if options.host:
-        times = record["host_microseconds"] = host.host_microseconds(device)
-        rows = [
-            [name, *(report.figure(times[mode][name]) for mode in times)]
-            for name in times["forward"]
-        ]
-        print(heading, report.markdown([["wall time, µs", *times], *rows]), sep="\n\n")
-    else:
-        modes = [options.mode] if options.mode else MODES
-        jobs = options.jobs or _choose_jobs(peers, device)
-        try:
-            for result in runner.measure_all(chosen, ["foldnorm", *peers], modes, device, jobs):
-                results.append(result)
-        except (KeyboardInterrupt, RuntimeError) as error:  # what was measured is still reported
-            print(
-                f"foldnorm: stopped after {len(results)} of {len(chosen)} cases: {error!r}",
-                file=sys.stderr,
-            )
-            status = 2
-        if not results:
-            return status
-        if options.sweep == "random":
-            results.sort(key=report.worst_ratio, reverse=True)
-        print(heading, report.tables(results, peers), sep="\n\n")
-        record["results"] = [report.as_json(result) for result in results]
 
-    if options.json:
-        options.json.write_text(json.dumps(record, indent=1) + "\n")
-    if options.plot and results:
-        from foldnorm.bench import plot  # matplotlib is optional
+def _report(
+    results: list[Result], options: argparse.Namespace, peers: list[str], device: torch.device
+) -> None:
+    if options.sweep == "random":
+        results.sort(key=report.worst_ratio, reverse=True)
+    try:
+        _print_table(report.tables(results, peers), device)
+    finally:  # a closed pipe should not cost minutes of measurements
+        if options.json:
+            content = _json(device, results=[report.as_json(result) for result in results])
+            _output.write_file(options.json, content, options.force)
+        if options.plot:
+            _output.write_file(options.plot, _plot(results, options, device), options.force)
 
-        fixed = (
-            f"{options.elements:,} elements"
-            if options.sweep == "widths"
-            else f"width {options.width}"
-        )
-        plot.draw(
-            results,
-            options.sweep,
-            f"{options.operator}, {options.dtype}, {fixed}, on {record['device']}",
-            options.plot,
-        )
-    return status or int(any("foldnorm" in result.failures for result in results))
+
+def _print_table(table: str, device: torch.device) -> None:
+    print(f"On {timing.describe_device(device)}, PyTorch {torch.__version__}", table, sep="\n\n")
+
+
+def _json(device: torch.device, **measured: Any) -> bytes:
+    record = {"device": timing.describe_device(device), "torch": torch.__version__, **measured}
+    return f"{json.dumps(record, indent=1)}\n".encode()
+
+
+def _plot(results: list[Result], options: argparse.Namespace, device: torch.device) -> bytes:
+    from foldnorm.bench import plot  # matplotlib is optional
+
+    by_widths = options.sweep == "widths"
+    fixed = f"{options.elements:,} elements" if by_widths else f"width {options.width}"
+    title = f"{options.operator}, {options.dtype}, {fixed}, on {timing.describe_device(device)}"
+    return plot.draw(results, options.sweep, title, options.plot.suffix.removeprefix("."))

@@ -1,7 +1,7 @@
 """Each provider's ratio to the floor along a sweep. Needs matplotlib."""
 
+import io
 from collections.abc import Sequence
-from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -49,7 +49,7 @@ def _draw_panel(axes: Axes, results: Sequence[Result], sweep: str, mode: str) ->
     axes.grid(alpha=0.3)
 
 
-def draw(results: Sequence[Result], sweep: str, title: str, path: Path) -> None:
+def draw(results: Sequence[Result], sweep: str, title: str, file_format: str) -> bytes:
     """`sweep` is "widths" or "rows". Ragged widths would hide their neighbours, so stand apart."""
     modes = list(results[0].microseconds)
     kinds = sorted({_is_ragged(result) for result in results})
@@ -62,4 +62,6 @@ def draw(results: Sequence[Result], sweep: str, title: str, path: Path) -> None:
             if len(kinds) > 1:
                 axes.set_title("other widths" if ragged else "multiples of 16 bytes", size="medium")
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
-    figure.savefig(path, dpi=100)
+    file = io.BytesIO()
+    figure.savefig(file, format=file_format, dpi=100)
+    return file.getvalue()
