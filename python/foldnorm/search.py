@@ -1,12 +1,12 @@
 """`foldnorm search`: the nearest targets of each query in two FPS files, as TSV."""
 
 import argparse
-import os
 import re
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -21,7 +21,9 @@ _DEFAULT_K = 10
 _STEP_SECONDS = 0.5  # between two reports of progress
 _STEP_ROWS = 1 << 20  # of output, which are Python objects before they are text
 # What ends a row or a column for some reader, and a quote that would open a field.
-_UNSAFE = re.compile(r'[\x00-\x1f\x7f-\x9f\u2028\u2029]|^"')
+_BREAKS_TABLE = re.compile(r'[\x00-\x1f\x7f-\x9f\u2028\u2029]|^"')
+# And what a spreadsheet takes for the start of a formula: = + - @, also in their wide forms.
+_UNSAFE = re.compile(rf"{_BREAKS_TABLE.pattern}|^[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
 Hits = list[tuple[int, float]]  # of one query: (target, score), best first
 
@@ -42,6 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--threshold", type=float, metavar="T", help="only scores of T or more")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    parser.add_argument(
+        "--allow-mixed-types", action="store_true", help="search although the #type lines differ"
+    )
+    parser.add_argument(
+        "--allow-formulas",
+        action="store_true",
+        help="leave a leading =, +, - or @ in an id as it is, which a spreadsheet would run",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -52,17 +62,15 @@ def run(options: argparse.Namespace) -> int:
     device = timing.choose_device(options.device)
     queries = _read(options.queries)
     targets = queries if options.targets is None else _read(options.targets)
-    _check_comparable(queries, targets, options)
+    _check_lengths(queries, targets, options)
+    if not options.allow_mixed_types:
+        _check_types({options.queries: queries, options.targets or options.queries: targets})
     try:
         if queries and targets:
             _print_hits(queries, targets, device, options)
     except fingerprints.ResultTooLargeError as error:
         cause = str(error).removeprefix("foldnorm: ").partition(" Use ")[0]
         raise UsageError(f"{cause} Use a low -k, or a higher --threshold.") from error
-    except BrokenPipeError:  # the reader has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except OSError as error:
-        raise UsageError(f"cannot write the results: {error.strerror}") from error
     return 0
 
 
@@ -74,16 +82,14 @@ def _read(path: Path) -> Fps:
         raise UsageError(f"{path}: {error.strerror}") from error
     except fingerprints.FpsError as error:
         raise UsageError(str(error)) from error
-    if found.num_bits > fingerprints.MAX_BITS:
-        raise UsageError(
-            f"{path} has {found.num_bits} bits, and the limit is {fingerprints.MAX_BITS}"
-        )
+    except MemoryError as error:
+        raise UsageError(f"{path} does not fit in memory") from error
     if not found:
         _warn(f"{path} has no fingerprints")
     return found
 
 
-def _check_comparable(queries: Fps, targets: Fps, options: argparse.Namespace) -> None:
+def _check_lengths(queries: Fps, targets: Fps, options: argparse.Namespace) -> None:
     if queries.num_bits and targets.num_bits and queries.num_bits != targets.num_bits:
         same_bytes = queries.packed.shape[1] == targets.packed.shape[1]
         raise UsageError(
@@ -91,9 +97,21 @@ def _check_comparable(queries: Fps, targets: Fps, options: argparse.Namespace) -
             f"{targets.num_bits}, so they cannot be compared"
             + (". A file without a #num_bits line counts as whole bytes" if same_bytes else "")
         )
-    types = [each.metadata["type"] for each in (queries, targets) if "type" in each.metadata]
-    if len(kinds := dict.fromkeys("\n".join(types).splitlines())) > 1:
-        _warn(f"the #type lines differ, so scores may mean nothing: {', '.join(map(repr, kinds))}")
+
+
+def _check_types(files: dict[Path, Fps]) -> None:
+    """One file has several if it was joined from others."""
+    kinds: dict[frozenset[str], str] = {}
+    for path, found in files.items():
+        for text in filter(str.strip, found.metadata.get("type", "").split("\n")):
+            # The order of a type's parameters means nothing.
+            kinds.setdefault(frozenset(text.split()), f"{text!r} in {path}")
+    if len(kinds) > 1:
+        first, second, *_ = kinds.values()
+        raise UsageError(
+            f"the #type is {first} and {second}, and scores between two kinds of fingerprint "
+            "mean nothing. If they are one kind, add --allow-mixed-types"
+        )
 
 
 def _warn(message: str) -> None:
@@ -113,8 +131,8 @@ def _status(text: str) -> Iterator[None]:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def _escaped(name: str) -> str:
-    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", name)
+def _escaped(unsafe: re.Pattern[str], name: str) -> str:
+    return unsafe.sub(lambda found: f"\\u{ord(found[0]):04x}", name)
 
 
 def _print_hits(
@@ -123,6 +141,7 @@ def _print_hits(
     among_themselves = targets is queries
     stays = among_themselves or targets.packed.nbytes < _memory.free_bytes(device) / 2
     searched = targets.packed.to(device) if stays else targets.packed
+    escaped = partial(_escaped, _BREAKS_TABLE if options.allow_formulas else _UNSAFE)
     first, step = 0, 16
     while first < len(queries):
         started = time.perf_counter()
@@ -131,8 +150,8 @@ def _print_hits(
             found = _hits(some, searched, first if among_themselves else -1, options)
         rows = 0
         for name, hits in zip(queries.ids[first : first + step], found, strict=True):
-            name = _escaped(name)
-            lines = (f"{name}\t{_escaped(targets.ids[i])}\t{score:.7f}\n" for i, score in hits)
+            name = escaped(name)
+            lines = (f"{name}\t{escaped(targets.ids[i])}\t{score:.7f}\n" for i, score in hits)
             sys.stdout.buffer.write("".join(lines).encode())
             rows += len(hits)
         sys.stdout.buffer.flush()

@@ -87,6 +87,8 @@ def test_what_may_be_missing(write):
         ("514c,name\n", 1, "','"),
         ("#FPC1\n", 1, "only FPS1"),
         *((f"#num_bits={bad}", 1, "whole number") for bad in ("", "0", "-8", "8.5", "9" * 30)),
+        ("#num_bits=32768\n", 1, "from 1 to 16384"),
+        ("00" * 2049 + "\n", 1, "16392 bits, and the limit is 16384"),
         (b"BZh91AY&SY", 1, "bzip2"),
         (gzip.compress(PLAIN.encode())[:-9], 1, "cut short or damaged"),
         (gzip.compress(PLAIN.encode())[:-8] + bytes(8), 1, "CRC"),
@@ -107,6 +109,34 @@ def test_an_endless_line_is_refused_at_its_start(write):
     with pytest.raises(fp.FpsError, match="line 2: the line is longer than 1048576 bytes"):
         fp.read_fps(path)
     assert time.process_time() - started < 2
+
+
+@pytest.mark.parametrize(
+    ("repeated", "cause"),
+    [
+        (b"#a=b\n", "limit of 4194304 bytes"),
+        (b"\n", "limit of 4194304 bytes"),
+        (b"# a comment\r", "limit of 4194304 bytes"),
+        (b"00\n" + b" \n" * 5000, "limit of 4194304 bytes"),
+        (b"00" * 2048 + b"\n", "expands over 200 times"),
+        (b"00\t" + b"x" * 100_000 + b"\n", "expands over 200 times"),
+        (b"00\n" + b"\n" * 500, "expands over 200 times"),
+    ],
+    ids=["headers", "blanks", "comments", "rare records", "records", "ids", "padded records"],
+)
+def test_endless_input_is_refused_quickly(repeated, cause, write):
+    path = write(gzip.compress(repeated * ((1 << 20) // len(repeated))) * 64)
+    started = time.process_time()
+    with pytest.raises(fp.FpsError, match=cause):
+        fp.read_fps(path)
+    assert time.process_time() - started < 2
+
+
+def test_large_files_of_real_content_are_within_the_limits(write):
+    joined = "".join(f"#FPS1\n#source={i:0300}\n\n514c\t{i}\n" for i in range(20_000))
+    assert len(fp.read_fps(write(joined))) == 20_000
+    sparse = fp.pack(torch.rand(500, fp.MAX_BITS) < 20 / fp.MAX_BITS)
+    assert len(fp.read_fps(write(gzip.compress(as_fps(sparse, "id").encode()) * 40))) == 20_000
 
 
 def simply_parsed(content):
@@ -225,7 +255,7 @@ def test_no_id_breaks_a_row_or_a_column(write, capfd):
     ("other", "flags", "status", "message"),
     [
         ("#num_bits=16\n0000\tx", [], 2, "has 15 bits and"),
-        ("#num_bits=15\n#type=Other/1\n0000\tx", [], 0, "warning: the #type lines differ"),
+        ("#num_bits=15\n#type=Other/1\n0000\tx", [], 2, "file.fps and 'Other/1' in"),
         ("#num_bits=15\nzz", [], 2, "b.fps, line 2: character 1"),
         ("", [], 0, "has no fingerprints"),
         ("00" * 2049, [], 2, "the limit is 16384"),
@@ -241,7 +271,30 @@ def test_search_explains_itself(other, flags, status, message, write, capfd):
     found, rows, err = search(capfd, queries, targets, *flags)
     assert found == status
     assert message in err
-    assert bool(rows) == ("#type" in message)
+    assert not rows
+
+
+@pytest.mark.parametrize("joined", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "is_same"),
+    [("Test/1 a=c", False), ("Test/2 a=b", False), ("a=b   Test/1", True), ("", True)],
+)
+def test_two_kinds_need_a_flag(kind, is_same, joined, write, capfd):
+    other = PLAIN.replace("Test/1 a=b", kind)
+    files = [write(PLAIN + other)] if joined else [write(PLAIN), write(other, "b.fps")]
+    status, rows, err = search(capfd, *files)
+    assert (status, bool(rows)) == ((0, True) if is_same else (2, False))
+    assert is_same or "--allow-mixed-types" in err
+    status, rows, err = search(capfd, *files, "--allow-mixed-types")
+    assert (status, bool(rows), err) == (0, True, "")
+
+
+@pytest.mark.parametrize("sign", "=+-@\uff1d")
+def test_no_id_is_a_formula(sign, write, capfd):
+    path = write(f"01\t {sign}A1{sign}\x0b\n")
+    safe, raw = f"\\u{ord(sign):04x}A1{sign}\\u000b", f"{sign}A1{sign}\\u000b"
+    assert search(capfd, path, path)[1] == [[safe, safe, "1.0000000"]]
+    assert search(capfd, path, path, "--allow-formulas")[1] == [[raw, raw, "1.0000000"]]
 
 
 @pytest.mark.slow
@@ -256,9 +309,10 @@ def test_progress_on_a_terminal_and_a_reader_that_stops(write):
     shown = os.read(ours, 1 << 16)
     os.close(ours)
     os.close(theirs)
-    assert child.returncode == 0
+    assert child.returncode == 2
     assert b"searched 0 of 3,000 queries" in shown
-    assert b"Error" not in shown
+    assert shown.endswith(b"foldnorm: cannot write to standard output: Broken pipe\r\n")
+    assert b"Traceback" not in shown
 
 
 def test_a_pipe_can_be_read():
