@@ -3,27 +3,6 @@
 namespace foldnorm::binding {
 namespace {
 
-// Wrappers, fake tensors and lazy zeros have no bytes of their own.
-bool has_own_bytes(const Tensor& tensor) {
-  using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kStandIns({Key::Python, Key::Functionalize, Key::FuncTorchBatched,
-                                           Key::FuncTorchGradWrapper, Key::Batched,
-                                           Key::ZeroTensor});
-  return !tensor.key_set().has_any(kStandIns) && (tensor.is_cuda() || tensor.is_cpu()) &&
-         tensor.has_storage();
-}
-
-void check_stored(const char* name, const Tensor& tensor) {
-  if (!has_own_bytes(tensor) || tensor.numel() == 0) return;
-  const std::size_t needed =
-      (tensor.storage_offset() + elements_spanned(tensor)) * tensor.element_size();
-  TORCH_CHECK(tensor.storage().nbytes() >= needed, "foldnorm: ", name, " has shape ",
-              tensor.sizes(), " and needs ", needed, " bytes of storage, but has ",
-              tensor.storage().nbytes(),
-              ". Its storage was freed or shrunk, as happens to a sharded or offloaded parameter "
-              "that has not been gathered");
-}
-
 // By bytes, since PyTorch's own kernels may need the alignment too.
 Tensor aligned_copy(const Tensor& tensor) {
   const std::int64_t size = tensor.element_size();
@@ -68,14 +47,6 @@ at::MemoryFormat memory_format_of(const Tensor& tensor) {
     least = tensor.sym_stride(dim) * tensor.sym_size(dim);
   }
   return tensor.dim() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d;
-}
-
-std::int64_t elements_spanned(const Tensor& tensor) {
-  if (tensor.is_contiguous()) return tensor.numel();
-  std::int64_t span = 1;
-  for (std::int64_t dim = 0; dim < tensor.dim(); ++dim)
-    span += (tensor.size(dim) - 1) * tensor.stride(dim);
-  return span;
 }
 
 void check_dense(const char* name, const Tensor& tensor) {

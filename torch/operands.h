@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core.h"
+#include "include/foldnorm/torch_storage.h"
 
 namespace foldnorm::binding {
 
@@ -19,9 +20,6 @@ inline bool is_surely(const c10::SymInt& size, std::int64_t value) {
 
 // Channels-last if its strides are in that order, and else contiguous.
 at::MemoryFormat memory_format_of(const Tensor& tensor);
-
-// From the first element to just past the last.
-std::int64_t elements_spanned(const Tensor& tensor);
 
 // Strided, and with the storage that its elements need. An undefined tensor passes.
 void check_dense(const char* name, const Tensor& tensor);

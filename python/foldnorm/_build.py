@@ -43,7 +43,7 @@ def binding_path() -> Path:
     """Where the binding for this PyTorch, Python and source is, or will be."""
     native = native_folder()
     digest = hashlib.sha256(repr((torch.version.git_version, compiler_flags())).encode())
-    for source in sorted([*native.glob("binding/*.*"), *native.glob("include/foldnorm/*.h")]):
+    for source in sorted([*native.glob("binding/**/*.*"), *native.glob("include/foldnorm/*.h")]):
         digest.update(source.name.encode() + source.read_bytes())
     python = f"{sys.implementation.cache_tag}{sys.abiflags}"
     name = f"torch-{torch.__version__}-{python}-{platform.machine()}-{digest.hexdigest()[:16]}"

@@ -46,18 +46,25 @@ def eager_tanimoto(x, y, dim, eps=1e-6):
     return (dot + eps) / ((x * x).sum(dim) + (y * y).sum(dim) - dot + eps)
 
 
-def assert_accurate(found, exact, what="result", terms=0.0):
+def assert_accurate(found, exact, what="result", terms=0.0, rare_terms=0.0):
     """Holds the whole to 2e-6 in float32, or a tenth more than one rounding in 16 bits, and each
     element to its own rounding and a few float32 roundings of its row's largest term.
 
     `terms` has, for each element, the size of the terms that it is made of, if those may cancel.
-    Float32 arithmetic can only be accurate relative to them.
+    Float32 arithmetic can only be accurate relative to them. `rare_terms` are those that cancel in
+    too few elements to show in the whole.
     """
     assert found.shape == exact.shape, what
     found, exact = found.detach().to(exact.device), exact.detach()
     if not exact.numel():
         return
-    terms = torch.as_tensor(terms, device=exact.device).detach().abs().expand_as(exact)
+    terms, rare_terms = (
+        torch.as_tensor(each, dtype=torch.float64, device=exact.device)
+        .detach()
+        .abs()
+        .expand_as(exact)
+        for each in (terms, rare_terms)
+    )
     errors = (found.double() - exact).abs()
     allowed = FLOAT32_ERROR * max(exact.norm().item(), terms.norm().item())
     rounding = 0.0
@@ -68,7 +75,8 @@ def assert_accurate(found, exact, what="result", terms=0.0):
     assert errors.norm() <= allowed, f"{what}: error {errors.norm():.3g}, allowed {allowed:.3g}"
 
     # A short row may have only elements that cancelled, so the tensor's typical one counts too.
-    largest = exact.abs().maximum(terms).amax(-1, True).maximum(exact.square().mean().sqrt())
+    largest = exact.abs().maximum(terms).maximum(rare_terms).amax(-1, True)
+    largest = largest.maximum(exact.square().mean().sqrt())
     excess = errors - rounding - ELEMENT_ERROR * largest
     worst = tuple(map(int, torch.unravel_index(excess.argmax(), excess.shape)))
     assert excess[worst] <= 0, (
@@ -199,7 +207,7 @@ def check_sums(x, y, dim=None, *, keepdim=False, frozen=()):
     return _compare(sums, ours, exact_sums(**theirs, dim=dim, keepdim=keepdim), theirs)
 
 
-def _compare(outputs, ours, exact, theirs):
+def _compare(outputs, ours, exact, theirs, rare_terms_of=lambda name, incoming: 0.0):
     """Checks float32 outputs and all gradients, and that no operand was written."""
     for output, expected in zip(outputs, exact, strict=True):
         assert output.dtype == torch.float32
@@ -208,7 +216,8 @@ def _compare(outputs, ours, exact, theirs):
     found = _gradients(outputs, ours, incoming)
     for name, expected in _gradients(exact, theirs, list(map(widened, incoming))).items():
         assert found[name].dtype == ours[name].dtype
-        assert_accurate(found[name], expected, f"gradient of {name}")
+        rare_terms = rare_terms_of(name, incoming)
+        assert_accurate(found[name], expected, f"gradient of {name}", rare_terms=rare_terms)
     for name, leaf in ours.items():
         assert torch.equal(widened(leaf), theirs[name]), f"{name} was written"
     return [*outputs, *found.values()]
@@ -279,9 +288,18 @@ def check_loss(kind, input, target, *, frozen=(), **options):
     operands = {"input": input, "target": target if target.is_floating_point() else None}
     ours, theirs = _leaves(operands, frozen), _leaves(operands, frozen, widened)
     loss = our_loss(kind, **({"target": target} | ours), **options)
-    return _compare(
-        [loss], ours, [exact_loss(kind, **({"target": target} | theirs), **options)], theirs
-    )
+    exact = exact_loss(kind, **({"target": target} | theirs), **options)
+
+    def through_activation(name, incoming):
+        """Where p is near 1, the activation's derivative is a difference of two such terms."""
+        if name != "input" or not (activation := options.get("activation")):
+            return 0.0
+        logits = theirs["input"].detach()
+        p = (logits.sigmoid() if activation == "sigmoid" else logits.softmax(1)).requires_grad_()
+        of_p = exact_loss(kind, p, target.detach(), **(options | {"activation": None}))
+        return p * torch.autograd.grad(of_p, p, widened(incoming[0]))[0]
+
+    return _compare([loss], ours, [exact], theirs, through_activation)
 
 
 def logits_and_labels(shape, dtype, device):

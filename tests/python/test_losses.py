@@ -363,6 +363,17 @@ def test_agrees_with_monai(name, activation, shape, device):
         assert_accurate(gradients[0], gradients[1].double())
 
 
+def test_void_positions_of_a_one_hot_target_as_in_monai(device):
+    monai = pytest.importorskip("monai.losses")
+    logits, labels = logits_and_labels((2, 3, 100), torch.float32, device)
+    target = one_hot(labels, 3) * (torch.rand(2, 1, 100, device=device) < 0.7)
+    filled = target.masked_fill(target.sum(1, keepdim=True) == 0, 255)
+    assert_accurate(
+        foldnorm.dice_loss(logits, filled, activation="softmax", ignore_index=255, eps=1e-5),
+        monai.DiceLoss(softmax=True, ignore_index=255)(logits.double(), target.double()),
+    )
+
+
 @pytest.mark.slow
 def test_the_example_learns_to_segment(device):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "segmentation.py"))

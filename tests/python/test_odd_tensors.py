@@ -87,10 +87,11 @@ def test_storage_that_is_gone_before_the_backward_pass(call_with_a_victim, creat
 def test_an_operand_that_is_replaced_before_the_backward_pass(call_with_a_victim, change):
     call, operands, _, victim = call_with_a_victim
     output = call(*operands).sum()
-    expected = torch.autograd.grad(output, operands, retain_graph=True)
+    others = [each for each in operands if each is not victim]
+    expected = torch.autograd.grad(output, others, retain_graph=True)
     victim.data = change(victim.data)
     try:
-        found = torch.autograd.grad(output, operands)
+        found = torch.autograd.grad(output, others)
     except RuntimeError as error:
         assert "foldnorm: " in str(error)  # noqa: PT017
     else:

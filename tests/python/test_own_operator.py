@@ -80,6 +80,10 @@ def test_the_inner_operators_check_their_arguments(cosine):
         torch.ops.examples.cosine_forward(x, x[0], 0.0, True)
     with pytest.raises(RuntimeError, match="one value and 3 for each row"):
         torch.ops.examples.cosine_backward(x[:, 0], x, x, x[:, :2], 0.0, True, True)
+    shrunk = x.clone()
+    shrunk.untyped_storage().resize_(8)
+    with pytest.raises(RuntimeError, match=r"y has shape .* storage was freed"):
+        cosine(x, shrunk)
 
 
 EDIT = """
@@ -114,3 +118,22 @@ def test_an_edited_operator_replaces_the_first():
     assert ran.returncode == 0, ran.stderr
     assert "could not define other::name" in ran.stderr
     assert "Overriding" not in ran.stderr
+
+
+FOR_AN_OLDER_CARD = """
+import runpy, sys, torch
+
+cosine = runpy.run_path(sys.argv[1])["cosine"]
+for shape in [(128, 4096), (32, 8192), (4, 65536), (32, 2**20)]:  # a block, clusters, and a split
+    x, y = torch.rand(2, *shape, device="cuda")
+    expected = torch.cosine_similarity(x.double(), y.double())
+    torch.testing.assert_close(cosine(x, y), expected.float())
+"""
+
+
+@pytest.mark.cuda
+def test_an_operator_that_was_built_for_an_older_card(tmp_path):
+    settings = {"TORCH_CUDA_ARCH_LIST": "7.5+PTX", "TORCH_EXTENSIONS_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", FOR_AN_OLDER_CARD, EXAMPLE]
+    ran = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr

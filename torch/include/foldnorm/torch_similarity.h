@@ -8,6 +8,7 @@
 #include <torch/library.h>
 
 #include "foldnorm/similarity.h"
+#include "torch_storage.h"
 
 // PyTorch aborts at the second TORCH_LIBRARY of a namespace, which an edited operator brings when
 // it is built again in one process. A namespace may have any number of fragments.
@@ -109,6 +110,8 @@ class TorchSimilarity : public torch::autograd::Function<TorchSimilarity<kSimila
     TORCH_CHECK(x.device() == y.device() && (x.is_cpu() || x.is_cuda() || x.is_meta()), own_name(),
                 ": x is on ", x.device(), " and y is on ", y.device(),
                 ", but both must be on the CPU or one GPU");
+    check_stored("x", x);
+    check_stored("y", y);
   }
 
   static Tensor checked(const Tensor& x, const Tensor& y, double eps) {
@@ -182,6 +185,8 @@ class TorchSimilarity : public torch::autograd::Function<TorchSimilarity<kSimila
                     grad.device() == x.device() && sums.device() == x.device(),
                 own_name(), ": grad and sums must have one value and ", kSimilarity.sums,
                 " for each row of x, on its device");
+    check_stored("grad", grad);
+    check_stored("sums", sums);
     const Tensor dense[] = {x.contiguous(), y.contiguous(), sums.contiguous(), grad.contiguous()};
     const auto written = [&](const Tensor& to) {
       return Rows{to.numel() > 0 ? to.mutable_data_ptr() : nullptr, dtype_of(x).value(),
