@@ -1,4 +1,4 @@
-"""What `patch` recognizes, what it refuses, and what it keeps."""
+"""What a patched module keeps: its results, dtypes, strides, identity and ways to be run."""
 
 import copy
 import io
@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 from functools import partial
+from itertools import permutations
 
 import pytest
 import torch
@@ -43,7 +44,8 @@ def assert_same_step(ours, theirs, x):
     for module in (ours, theirs):
         leaf = x.detach().requires_grad_()
         output = module(leaf)
-        gradients = torch.autograd.grad(output.sin().sum(), [leaf, *module.parameters()])
+        leaves = [leaf, *module.parameters()]
+        gradients = torch.autograd.grad(output.sin().sum(), leaves, allow_unused=True)
         results.append([output, *gradients, *module.buffers()])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
@@ -51,9 +53,9 @@ def assert_same_step(ours, theirs, x):
 class Custom(nn.Module):
     """A norm of width 12 that computes `formula(self, x)`."""
 
-    def __init__(self, formula):
+    def __init__(self, formula, shape=(12,)):
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(12))
+        self.weight = nn.Parameter(torch.ones(shape))
         self.eps = 1e-6
         self.formula = formula
 
@@ -104,6 +106,25 @@ class OwnGelu(nn.Module):
         return functional.gelu(x)
 
 
+class EvoNorm(nn.Module):
+    """S1, as timm writes it."""
+
+    def __init__(self, act):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(12)), nn.Parameter(torch.zeros(12))
+        self.act, self.groups, self.eps, self.apply_act = act, 3, 1e-5, True
+
+    def forward(self, x):
+        n, c, h, w = x.shape
+        if self.apply_act:
+            grouped = x.reshape(n, self.groups, c // self.groups, h, w)
+            variance = grouped.float().var((2, 3, 4), unbiased=False, keepdim=True)
+            deviation = variance.add(self.eps).sqrt_().to(x.dtype).expand(grouped.shape)
+            x = self.act(x) / deviation.reshape(n, c, h, w)
+        weight, bias = (each.view(1, -1, 1, 1).to(x.dtype) for each in (self.weight, self.bias))
+        return x * weight + bias
+
+
 ROWS, IMAGE = (3, 5, 12), (3, 12, 5, 7)
 MATCHING = {
     "LayerNorm": (partial(nn.LayerNorm, 12), ROWS),
@@ -117,6 +138,7 @@ MATCHING = {
     "GroupNorm": (partial(nn.GroupNorm, 3, 12), IMAGE),
     "GroupNorm of single channels": (partial(nn.GroupNorm, 12, 12), IMAGE),
     "GroupNorm without parameters": (partial(nn.GroupNorm, 3, 12, affine=False), IMAGE),
+    "GroupNorm of one bare group": (partial(nn.GroupNorm, 1, 12, affine=False), IMAGE),
     "like Llama": (partial(Custom, llama), ROWS),
     "like Gemma": (partial(Custom, gemma), ROWS),
     "like T5": (partial(Custom, t5), ROWS),
@@ -126,6 +148,7 @@ MATCHING = {
     "with its own GELU": (lambda: GroupNormAct(OwnGelu()), IMAGE),
     "with ReLU6": (lambda: GroupNormAct(nn.ReLU6()), IMAGE),
     "with PReLU": (lambda: GroupNormAct(nn.PReLU(12)), IMAGE),
+    "EvoNorm": (lambda: EvoNorm(nn.SiLU()), IMAGE),
 }
 
 
@@ -168,106 +191,6 @@ def test_the_first_call_can_be_compiled(subject, backend, device):
     assert kernel_calls(compiled, x.requires_grad_()) == 1
 
 
-def counting(self, x):
-    self.calls = getattr(self, "calls", 0) + 1
-    return llama(self, x)
-
-
-def remembering(self, x):
-    self.__dict__.setdefault("seen", []).append(x)
-    return llama(self, x)
-
-
-def stopping_gradients(self, x):
-    return self.weight * x * torch.rsqrt(x.detach().square().mean(-1, keepdim=True) + self.eps)
-
-
-DIFFERING = {
-    "unbiased": lambda m, x: (
-        m.weight * (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + m.eps).sqrt()
-    ),
-    "eps outside": lambda m, x: m.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + m.eps),
-    "another eps": lambda m, x: m.weight * rms(x, 1e-5),
-    "an activation": lambda m, x: llama(m, x).relu(),
-    "a clamp": lambda m, x: llama(m, x.clamp(-100, 100)),
-    "a squared weight": lambda m, x: m.weight * llama(m, x),
-    "no weight": lambda m, x: rms(x, m.eps),
-    "another dimension": lambda m, x: m.weight * rms(x, m.eps, 0),
-    "dropout in training": lambda m, x: functional.dropout(llama(m, x), 0.1, m.training),
-    "seldom random": lambda m, x: llama(m, x) * (torch.rand(()) < 0.9999),
-    "stopped gradients": stopping_gradients,
-}
-
-
-@pytest.mark.parametrize(
-    ("formula", "reason"),
-    [pytest.param(formula, "differ", id=name) for name, formula in DIFFERING.items()]
-    + [
-        (counting, "changes"),
-        (remembering, "changes"),
-        (lambda m, x: llama(m, x.mul_(1 + 1e-7)), "changes its input"),
-        (lambda m, x: llama(m, x) * (random.random() < 2), "random state"),
-        (lambda m, x: (llama(m, x), x), "not a tensor"),
-        (lambda m, x: 1 / 0, "ZeroDivisionError"),
-    ],
-)
-def test_what_only_resembles_a_norm_is_skipped(formula, reason):
-    model = nn.Sequential(Custom(formula)).eval()
-    before = dict(vars(model[0]))
-    report = foldnorm.patch(model)
-    assert not report.patched
-    assert reason in report.skipped["0"]
-    assert report.skipped["0"] in str(report)
-    assert type(model[0]) is Custom
-    assert vars(model[0]).keys() == before.keys()
-
-
-def test_an_unbiased_variance_is_noticed_in_wide_rows():
-    module = Custom(DIFFERING["unbiased"])
-    module.weight = nn.Parameter(torch.ones(32768))
-    assert not foldnorm.patch(module).patched
-
-
-def test_each_module_that_cannot_be_patched_has_its_reason():
-    class GatedNorm(nn.RMSNorm):
-        def forward(self, x, gate=None):
-            return super().forward(x)
-
-    class NormWithChild(nn.LayerNorm):
-        def __init__(self):
-            super().__init__(4)
-            self.observer = nn.Identity()
-
-    class PixelNorm(nn.Module):
-        def forward(self, x):
-            return rms(x, 1e-8)
-
-    model = nn.ModuleDict(
-        {
-            "(x, gate)": GatedNorm(4),
-            "observer": NormWithChild(),
-            "eps": PixelNorm(),
-            "on the instance": nn.LayerNorm(4),
-            "parametrizations": nn.LayerNorm(4),
-            "already": foldnorm.nn.LayerNorm(4),
-        }
-    )
-    model["on the instance"].forward = torch.sin
-    parametrize.register_parametrization(model["parametrizations"], "weight", nn.Softplus())
-    if hasattr(torch.jit, "script"):  # which PyTorch 2.16 no longer has
-        model["TorchScript"] = torch.jit.script(nn.LayerNorm(4))
-    model["others"] = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4), nn.CosineSimilarity())
-    report = foldnorm.patch(model)
-    assert not report.patched
-    assert list(report.skipped) == list(model)[:-1]
-    assert all(name in reason for name, reason in report.skipped.items())
-
-
-def test_settings_that_differ_within_a_class_are_told_apart():
-    model = nn.Sequential(Custom(llama), Custom(DIFFERING["a clamp"]), Custom(gemma))
-    assert foldnorm.patch(model).patched == ["0", "2"]
-
-
 def test_a_module_stays_itself():
     shared = nn.LayerNorm(12)
     model = nn.Sequential(shared, Custom(llama), shared)
@@ -303,24 +226,6 @@ def test_a_module_stays_itself():
     assert foldnorm.unpatch(model) == []
 
 
-def test_later_changes_to_a_module_count():
-    module = randomized(GroupNormAct(nn.SiLU()))
-    twin = patched_twin(module)
-    x = torch.randn(IMAGE)
-    seen = []
-    with twin.act.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].min())):
-        assert_same_step(twin, module, x)
-    assert seen[0] < -1
-    for each in (module, twin):
-        each.eps, each.num_groups, each.act = 0.5, 2, nn.Tanh()
-    assert_same_step(twin, module, x)
-
-
-def test_dropout_in_a_layer_is_still_applied():
-    module = GroupNormAct(nn.SiLU(), nn.Dropout(0.5))
-    assert 0.4 < (patched_twin(module)(torch.randn(IMAGE)) == 0).float().mean() < 0.6
-
-
 def test_unpatch_under_a_parametrization():
     module = patched_twin(nn.LayerNorm(12))
     parametrize.register_parametrization(module, "weight", nn.Softplus())
@@ -342,6 +247,52 @@ def test_other_input_goes_to_the_modules_own_forward():
     assert patched_twin(nn.LayerNorm(12))(nested).is_nested
 
 
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = Custom(llama)
+
+    def forward(self, x):
+        heads = x.view(3, 5, 4, 12).transpose(1, 2)
+        return self.norm(heads).transpose(1, 2).view(3, 5, 48)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_transposed_heads_can_be_merged_by_a_view(compiles, device):
+    module, x = randomized(Attention()).to(device), torch.randn(3, 5, 48, device=device)
+    twin = patched_twin(module)
+    twin = torch.compile(twin, fullgraph=True, backend="aot_eager") if compiles else twin
+    assert_same_step(twin, module, x)
+    assert kernel_calls(twin, x.requires_grad_()) == 1
+
+
+def layouts_of(x):
+    """The same values in every order of dimensions, with gaps, and then broadcast ones."""
+    for order in permutations(range(x.dim())):
+        back = [order.index(dim) for dim in range(x.dim())]
+        yield x.permute(order).contiguous().permute(back)
+    yield torch.stack([x, x], -1)[..., 0]
+    yield x[:1].expand_as(x)
+    yield x.mT.contiguous().mT[:1]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["LayerNorm", "RMSNorm", "like Llama", "like Gemma", "permuting", "GroupNorm", "EvoNorm"],
+)
+def test_the_output_has_the_originals_strides(name, device):
+    make, shape = MATCHING[name]
+    module = randomized(make()).to(device)
+    twin = patched_twin(module)
+    for x in layouts_of(torch.randn(shape, device=device)):
+        found, expected = twin(x), module(x)
+        assert kernel_calls(twin, x) == 1
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+        is_last = x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)
+        expected = x if name == "GroupNorm" and is_last else expected
+        assert found.squeeze().stride() == expected.squeeze().stride(), x.stride()
+
+
 @pytest.mark.parametrize("last", [False, True])
 def test_a_permuting_module_still_gives_channels_last(last, device):
     x = torch.randn(IMAGE, device=device)
@@ -360,7 +311,7 @@ def test_a_permuting_module_still_gives_channels_last(last, device):
     ],
 )
 def test_patch_in_any_mode(surroundings):
-    class Fresh(nn.LayerNorm):  # not a kind that is known already
+    class Fresh(nn.LayerNorm):  # of which nothing is proved yet
         pass
 
     with surroundings():
@@ -442,7 +393,7 @@ def test_a_new_process_loads_a_pickle_and_imports_no_model_library(tmp_path):
     script = (
         "import sys, torch; model = torch.load(sys.argv[1], weights_only=False);"
         "assert 'foldnorm' in repr(model); model(torch.randn(2, 4, 3));"
-        "assert not {'timm', 'transformers', 'torch._dynamo'} & set(sys.modules)"
+        "assert not {'timm', 'transformers', 'torch._dynamo', 'sympy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "model.pt"], check=True)
 

@@ -167,6 +167,7 @@ def test_pretrained_weights(device):
         *("LayerNorm", "LayerNormFp32", "LayerNormAct", "LayerNormActFp32"),
         *("LayerNorm2d", "LayerNorm2dFp32", "LayerNormAct2d", "LayerNormAct2dFp32"),
         *("RmsNorm", "RmsNormFp32", "RmsNormAct", "RmsNorm2d", "RmsNorm2dFp32", "RmsNormAct2d"),
+        *("RmsNormActFp32", "RmsNormAct2dFp32", "LayerNormExp2d", "FilterResponseNormAct2d"),
         *(
             f"EvoNorm2d{variant}"
             for variant in ["B0", "B1", "B2", "S0", "S0a", "S1", "S1a", "S2", "S2a"]
@@ -177,7 +178,8 @@ def test_pretrained_weights(device):
     "options", [{}, {"apply_act": False}, {"act_layer": "gelu"}, {"act_layer": "mish"}], ids=str
 )
 def test_timms_layers(name, options, device):
-    make = getattr(pytest.importorskip("timm.layers"), name)
+    layers = pytest.importorskip("timm.layers")
+    make = getattr(layers, name, None) or getattr(layers.norm, name)
     accepted = inspect.signature(make).parameters
     module = randomized(make(64, **{k: v for k, v in options.items() if k in accepted})).to(device)
     ours = patched_twin(module)
@@ -190,7 +192,20 @@ def test_timms_layers(name, options, device):
         assert ours(x.bfloat16()).dtype == module(x.bfloat16()).dtype
 
 
-@pytest.mark.parametrize("name", ["SimpleNorm", "SimpleNorm2d", "FilterResponseNormAct2d"])
+@pytest.mark.parametrize("name", ["GroupNormAct", "LayerNorm2d", "RmsNorm", "RmsNorm2d"])
+def test_timms_fast_norms(name, device):
+    layers = pytest.importorskip("timm.layers")
+    module = randomized(getattr(layers, name)(64)).to(device)
+    ours = patched_twin(module)
+    x = torch.randn(3, 64, 5, 64, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        for is_fast in (False, True):
+            ours._fast_norm = module._fast_norm = is_fast
+            assert ours(x).dtype == module(x).dtype
+            assert kernel_calls(ours, x) == 1
+
+
+@pytest.mark.parametrize("name", ["SimpleNorm", "SimpleNorm2d", "FilterResponseNormTlu2d"])
 def test_timms_other_norms_are_skipped(name):
     module = getattr(pytest.importorskip("timm.layers"), name)(64)
     assert list(foldnorm.patch(module).skipped) == [""]

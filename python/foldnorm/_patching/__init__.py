@@ -25,8 +25,8 @@ def patch(model: Module) -> PatchReport:
     """Makes the model's norms run on foldnorm's kernels, in place.
 
     Each module stays the same object, with its parameters and hooks, and an instance of its class.
-    It is patched only if a copy with random parameters gives the values and gradients of one of
-    foldnorm's formulas.
+    A call runs on the kernels only while the module's code is proved to be one of foldnorm's
+    formulas. Any other call goes to the module's own `forward`.
     """
     report = PatchReport()
     for name, module in _checked(model).named_modules():

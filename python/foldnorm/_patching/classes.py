@@ -2,41 +2,29 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.nn import Module
 
-from foldnorm._attributes import tensor_named
+from foldnorm import _binding
 from foldnorm._patching import recognition
-from foldnorm._patching.recognition import Match, NoMatchError
-from foldnorm._patching.stand_in import kind_of, stand_in, unobserved
+from foldnorm._patching.quantization import quantize_like
+from foldnorm._patching.recognition import NoMatchError
+from foldnorm._patching.routing import Proofs, router
 
 _ORIGINAL = "_foldnorm_original_class"
-_NORM_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-
-_class_or_reason: dict[Hashable, type[Module] | str] = {}  # by kind of module
 
 
 def patch_module(module: Module) -> None:
+    if hasattr(type(module), _ORIGINAL):
+        raise NoMatchError(recognition.ALREADY_OURS)
     recognition.check_can_be_patched(module)
-    home = str(getattr(type(module).forward, "__module__", ""))
-    if hasattr(type(module), _ORIGINAL) or home.startswith("foldnorm."):
-        raise NoMatchError("it already runs on foldnorm")
-    kind = kind_of(module)
-    found = _class_or_reason.get(kind)
-    if found is None:
-        try:
-            found = _patched_class(module, recognition.recognize(module))
-        except NoMatchError as reason:
-            found = str(reason)
-        if kind is not None:
-            _class_or_reason[kind] = found
-    if isinstance(found, str):
-        raise NoMatchError(found)
-    module.__class__ = found
+    _binding.load()  # now, so that a build does not delay or fail the first call
+    original: Any = type(module)
+    patched, proofs = _patched_class(original, original.forward)
+    module.__class__ = patched
+    proofs.modules[id(module)] = module
 
 
 def unpatch_module(module: Module) -> bool:
@@ -62,8 +50,22 @@ def _subclass(original: type[Module], members: dict[str, Any]) -> type[Module]:
     return type(original.__name__, (original,), names | members)
 
 
-def _patched_class(module: Module, match: Match) -> type[Module]:
-    original = type(module)
+@functools.cache
+def _patched_class(original: Any, own_forward: Callable[..., Any]) -> tuple[type[Module], Proofs]:
+    proofs = Proofs(original)
+    route, name = router(original, proofs), recognition.input_name(original)
+
+    # It takes any arguments, since the original's `forward` may be replaced by one that does.
+    def forward(self: Module, /, *arguments: Any, **options: Any) -> Any:
+        if not options and len(arguments) == 1:
+            return route(self, arguments[0])
+        if not arguments and list(options) == [name] and original.forward is own_forward:
+            return route(self, options[name])
+        return original.forward(self, *arguments, **options)
+
+    # torch.compile limits the number of graphs for each code object.
+    forward.__code__ = forward.__code__.replace()
+    functools.update_wrapper(forward, own_forward, updated=())
 
     def extra_repr(self: Module) -> str:
         return ", ".join(filter(None, [original.extra_repr(self), "patched by foldnorm"]))
@@ -73,14 +75,16 @@ def _patched_class(module: Module, match: Match) -> type[Module]:
 
     members = {
         _ORIGINAL: original,
-        "forward": _forward(module, match),
+        "forward": forward,
         "extra_repr": extra_repr,
         "__reduce_ex__": reduce,
     }
     try:
-        return _subclass(original, members)
+        patched = _subclass(original, members)
     except TypeError as error:
         raise NoMatchError(f"its class cannot be subclassed: {error}") from None
+    quantize_like(original, patched)
+    return patched, proofs
 
 
 # Stored pickles call this function by its module and name.
@@ -100,73 +104,3 @@ def awaiting_state(original: type[Module]) -> Module:
             )
 
     return object.__new__(_subclass(original, {"__setstate__": set_state}))
-
-
-def _forward(module: Module, match: Match) -> Callable[[Module, Tensor], Tensor]:
-    formula, original = match.formula, type(module)
-    weight_name = formula.weight
-    output_dtype = _output_dtypes(module, match.input_shape)
-
-    def _run_patched(self: Module, x: Tensor) -> Tensor:
-        if isinstance(x, Tensor) and not x.is_nested and formula.takes(self, x):
-            weight = tensor_named(self, weight_name) if weight_name else None
-            device = "cuda" if x.is_cuda else "cpu"
-            dtype = output_dtype(
-                x.device,
-                x.dtype,
-                x.dtype if weight is None else weight.dtype,
-                torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
-            )
-            if dtype is not None:
-                return formula(self, x, weight, dtype)
-        output: Tensor = original.forward(self, x)
-        return output
-
-    def forward(self: Module, x: Tensor) -> Tensor:
-        return _run_patched(self, x)
-
-    # Callers may pass the input by the original's keyword.
-    names = ("self", recognition.input_name(module))
-    forward.__code__ = forward.__code__.replace(co_varnames=names)
-    return forward
-
-
-def _output_dtypes(module: Module, shape: tuple[int, ...]) -> Callable[..., torch.dtype | None]:
-    """Asks the original, once for each case: modules cast in too many ways for a list of rules.
-
-    None leaves the case to the original, which cannot run it or has no counterpart in foldnorm.
-    """
-    with unobserved():
-        template = stand_in(
-            module, lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta")
-        )
-
-    @functools.cache
-    def ask(
-        device: torch.device, given: torch.dtype, held: torch.dtype, autocast: torch.dtype | None
-    ) -> torch.dtype | None:
-        if device.type not in ("cpu", "cuda") or not {given, held}.issubset(_NORM_DTYPES):
-            return None
-
-        def ones(like: Tensor) -> Tensor:
-            dtype = held if like.is_floating_point() else like.dtype
-            return torch.ones(like.shape, dtype=dtype, device=device)
-
-        enabled = autocast is not None
-        with unobserved(), torch.no_grad(), torch.autocast(device.type, autocast, enabled):
-            try:
-                twin = stand_in(template, ones).eval()
-                found: torch.dtype = twin.forward(
-                    torch.ones(shape, dtype=given, device=device)
-                ).dtype
-            except torch.OutOfMemoryError:  # not an answer to remember
-                raise
-            except Exception:
-                return None
-        return found if found in _NORM_DTYPES else None
-
-    def output_dtype(*case: Any) -> torch.dtype | None:
-        return ask(*case)
-
-    output_dtype._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return output_dtype

@@ -1,159 +1,201 @@
-"""What a patched module may compute. Each formula reads its operands from the module."""
+"""What the kernels compute. A formula names its operands, and is called with them in that order."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Identity, Module
 
-from foldnorm._attributes import tensor_named
 from foldnorm._binding import call
+from foldnorm._patching.layouts import Order, channels_last, inverse, laid_out
 
-
-@dataclass(frozen=True)
-class Activation:
-    """The children of a norm-plus-activation layer: `drop`, and then `act`."""
-
-    has_drop: bool
-    act_class: type
-    fusable: bool
-    gate: str | None  # the kernels' name for `act`, if it is fusable
-
-    def is_fused(self, module: Module) -> bool:
-        """A child that has hooks, or has been replaced, must still be called."""
-        children = module._modules
-        return (
-            self.fusable
-            and _can_be_left_out(children["act"], self.act_class)
-            and (not self.has_drop or _can_be_left_out(children["drop"], Identity))
-        )
-
-    def __call__(self, module: Module, x: Tensor) -> Tensor:
-        if self.has_drop:
-            x = module.drop(x)  # type: ignore[operator]
-        output: Tensor = module.act(x)  # type: ignore[operator]
-        return output
-
-
-def _can_be_left_out(child: Module | None, expected: type) -> bool:
-    return (
-        child is not None
-        and type(child) is expected
-        and not child._forward_hooks
-        and not child._forward_pre_hooks
-        and not child._backward_hooks
-        and not child._backward_pre_hooks
-    )
+DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
+Operands = tuple[Any, ...]
+Run = Callable[[Tensor, Operands], Tensor]
 
 
 @dataclass(frozen=True)
 class Formula(ABC):
-    """`weight`, `bias` and `eps` are the names of the module's attributes."""
-
     weight: str | None
     bias: str | None
-    eps: str
-    activation: Activation | None
+    eps: float
+    dtype: torch.dtype
 
-    def takes(self, module: Module, x: Tensor) -> bool:
-        """Other input is left to the module's own `forward`."""
-        return x.dim() == 4
+    def operands(self) -> tuple[str | None, ...]:
+        return self.weight, self.bias
+
+    def updated(self) -> Collection[str]:
+        """The operands that it writes to."""
+        return ()
+
+    def features(self, rank: int) -> range:
+        """The dimensions of the input that its operands lie along."""
+        return range(1, 2)
 
     @abstractmethod
-    def __call__(
-        self, module: Module, x: Tensor, weight: Tensor | None, dtype: torch.dtype
-    ) -> Tensor: ...
+    def run(self, x: Tensor, operands: Operands) -> Tensor: ...
 
-    def _bias(self, module: Module) -> Tensor | None:
-        return tensor_named(module, self.bias) if self.bias else None
+    def in_order(self, given: Order | None, wanted: Order) -> Run:
+        """`run`, for input in the `given` order, with a result in the `wanted` one."""
+        if given == wanted and wanted in _image_orders(len(wanted)):  # the kernels keep those
+            return self.run
+        return _OutputLaidOut(self.run, wanted, inverse(wanted)).run
 
-    def _activated(self, module: Module, x: Tensor) -> Tensor:
-        return x if self.activation is None else self.activation(module, x)
+
+def _image_orders(rank: int) -> list[Order]:
+    return [tuple(range(rank)), *([channels_last(rank)] if rank in (4, 5) else [])]
 
 
 @dataclass(frozen=True)
 class RowNorm(Formula):
     centered: bool
     weight_offset: float
-    shape: tuple[int, ...] | None  # None: the weight's, or else the input's last dimension
+    count: int  # of normalized dimensions
+    shape: tuple[int, ...] | None  # None: whatever the input's is
 
-    def takes(self, module: Module, x: Tensor) -> bool:
-        if self.weight or self.shape is None:
-            return True
-        return tuple(x.shape[-len(self.shape) :]) == self.shape
+    def features(self, rank: int) -> range:
+        return range(rank - self.count, rank)
 
-    def __call__(
-        self, module: Module, x: Tensor, weight: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        shape = (self.shape or x.shape[-1:]) if weight is None else weight.shape
-        operands = (x, None, shape, weight, self._bias(module), getattr(module, self.eps))
-        results = call("row_norm", *operands, self.centered, self.weight_offset, dtype)
-        return self._activated(module, results[0])
+    def run(self, x: Tensor, operands: Operands) -> Tensor:
+        shape = self.shape or x.shape[-self.count :]
+        results: list[Tensor] = call(
+            "row_norm",
+            x,
+            None,
+            shape,
+            operands[0],
+            operands[1],
+            self.eps,
+            self.centered,
+            self.weight_offset,
+            self.dtype,
+        )
+        return results[0]
+
+    def in_order(self, given: Order | None, wanted: Order) -> Run:
+        contiguous = tuple(range(len(wanted)))
+        if wanted == contiguous:
+            return self.run
+        keeps_rows = wanted[-self.count :] == contiguous[-self.count :]
+        return (_Permuted if keeps_rows else _OutputLaidOut)(self.run, wanted, inverse(wanted)).run
 
 
 @dataclass(frozen=True)
 class ChannelNorm(Formula):
     centered: bool
-    # A module that permutes gives channels-last results, and the layers after it count on that.
-    permutes: bool
 
-    def __call__(
-        self, module: Module, x: Tensor, weight: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        operands = (weight, self._bias(module), getattr(module, self.eps), self.centered)
-        if self.permutes and x.stride(1) != 1:
-            x = x.movedim(1, -1).contiguous().movedim(-1, 1)
-        return self._activated(module, call("channel_norm", x, *operands, dtype))
+    def run(self, x: Tensor, operands: Operands) -> Tensor:
+        output: Tensor = call(
+            "channel_norm", x, operands[0], operands[1], self.eps, self.centered, self.dtype
+        )
+        return output
+
+    def in_order(self, given: Order | None, wanted: Order) -> Run:
+        if given != wanted == channels_last(4):  # where the kernels are at their quickest
+            return _InputLaidOut(self.run, wanted, inverse(wanted)).run
+        return super().in_order(given, wanted)
 
 
 @dataclass(frozen=True)
 class GroupNorm(Formula):
-    def takes(self, module: Module, x: Tensor) -> bool:
-        return True
+    groups: int
+    gate: str | None
 
-    def __call__(
-        self, module: Module, x: Tensor, weight: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        operands = (x, module.num_groups, weight, self._bias(module), getattr(module, self.eps))
-        if self.activation is not None and self.activation.is_fused(module):
-            output: Tensor = call("group_norm", *operands, self.activation.gate, dtype)
-            return output
-        return self._activated(module, call("group_norm", *operands, None, dtype))
+    def run(self, x: Tensor, operands: Operands) -> Tensor:
+        output: Tensor = call(
+            "group_norm", x, self.groups, operands[0], operands[1], self.eps, self.gate, self.dtype
+        )
+        return output
+
+    def in_order(self, given: Order | None, wanted: Order) -> Run:
+        """Channels-last stays so, though PyTorch's CUDA operator would give NCHW."""
+        return (
+            self.run if given in _image_orders(len(wanted))[1:] else super().in_order(given, wanted)
+        )
 
 
 @dataclass(frozen=True)
 class SampleEvoNorm(Formula):
-    spread: str | None
-    has_v: bool
+    groups: int = 1
+    spread: str | None = None
+    gate: str | None = None
+    v: str | None = None
+    unfused_gate: str | None = None  # a function of the input that has no effect but its result
 
-    def __call__(
-        self, module: Module, x: Tensor, weight: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        v = gate = gated = None
-        if self.has_v:
-            v, gate = tensor_named(module, "v"), "silu"
-        elif self.activation is not None and self.activation.is_fused(module):
-            gate = self.activation.gate
-        elif self.activation is not None:
-            gated = self.activation(module, x.clone())  # it may work in place
-        groups = module.groups if self.spread else 1
-        operands = (x, groups, weight, self._bias(module), v, getattr(module, self.eps))
-        return _as(call("evo_norm_s", *operands, gate, self.spread, gated), dtype)
+    def operands(self) -> tuple[str | None, ...]:
+        return self.weight, self.bias, self.v, self.unfused_gate
+
+    def run(self, x: Tensor, operands: Operands) -> Tensor:
+        gated = None if operands[3] is None else operands[3](x)
+        settings = (self.eps, self.gate, self.spread, gated)
+        if x.dtype is not self.dtype:
+            x = _widened(x, self.dtype)
+        return _as(call("evo_norm_s", x, self.groups, *operands[:3], *settings), self.dtype)
 
 
 @dataclass(frozen=True)
 class BatchEvoNorm(Formula):
     variant: str
+    v: str | None
+    running_var: str
+    training: bool
+    momentum: float
 
-    def __call__(
-        self, module: Module, x: Tensor, weight: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        v = tensor_named(module, "v") if self.variant == "B0" else None
-        operands = (weight, self._bias(module), v, tensor_named(module, "running_var"))
-        settings = (module.training, module.momentum, getattr(module, self.eps))
-        return _as(call("evo_norm_b", x, self.variant, *operands, *settings), dtype)
+    def operands(self) -> tuple[str | None, ...]:
+        return self.weight, self.bias, self.v, self.running_var
+
+    def updated(self) -> Collection[str]:
+        return (self.running_var,) if self.training else ()
+
+    def run(self, x: Tensor, operands: Operands) -> Tensor:
+        settings = (self.training, self.momentum, self.eps)
+        if x.dtype is not self.dtype:
+            x = _widened(x, self.dtype)
+        return _as(call("evo_norm_b", x, self.variant, *operands[:4], *settings), self.dtype)
+
+
+def _widened(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The EvoNorms' kernels round to their input's dtype."""
+    return x.to(torch.promote_types(x.dtype, dtype))
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
+@dataclass(frozen=True)
+class _Reordered:
+    inner: Run
+    order: Order
+    back: Order
+
+
+class _Permuted(_Reordered):
+    def run(self, x: Tensor, operands: Operands) -> Tensor:
+        return self.inner(x.permute(self.order), operands).permute(self.back)
+
+
+class _InputLaidOut(_Reordered):
+    def run(self, x: Tensor, operands: Operands) -> Tensor:
+        return self.inner(laid_out(x, self.order, self.back), operands)
+
+
+class _OutputLaidOut(_Reordered):
+    def run(self, x: Tensor, operands: Operands) -> Tensor:
+        return laid_out(self.inner(x, operands), self.order, self.back)
+
+
+@dataclass(frozen=True)
+class Followed:
+    """A formula, and then the functions that are the last `count` operands."""
+
+    inner: Run
+    count: int
+
+    def run(self, x: Tensor, operands: Operands) -> Tensor:
+        x = self.inner(x, operands)
+        for function in operands[-self.count :]:
+            x = function(x)
+        return x

@@ -1,174 +1,121 @@
-"""Finds the formula that a module computes. Attributes suggest formulas, and trials decide."""
+"""Decides whether a module is patched: only if it is proved in the usual cases.
+
+Safety does not rest on this, since each call needs a proof of its own case. It is what lets the
+report say at once that a module will not run on the kernels, and why.
+"""
 
 import inspect
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from itertools import product
-from typing import Any
+from collections import deque
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn import Module, functional
+from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
-from foldnorm import _binding
-from foldnorm._patching import formulas, trials
-from foldnorm._patching.formulas import Activation, Formula
-from foldnorm._patching.stand_in import stand_in, unobserved
+from foldnorm._patching.guards import Check, Guards
+from foldnorm._patching.layouts import CONTIGUOUS
+from foldnorm._patching.matcher import Unproven
+from foldnorm._patching.proofs import Case, FailsError, derive, in_new_thread
+from foldnorm._patching.stand_in import Supposed
 
+ALREADY_OURS = "it already runs on foldnorm"
 _TORCH_NORMS = (torch.nn.LayerNorm, torch.nn.RMSNorm, torch.nn.GroupNorm)
 _WEIGHT_NAMES = ("weight", "gamma", "scale")
-_BIAS_NAMES = ("bias", "beta", "shift")
 _EPS_NAMES = ("eps", "variance_epsilon", "epsilon")
-_CHILD_NAMES = {"act", "drop"}
-_ANY_WIDTH = 24  # for a module that has neither a weight nor a shape
-_GATES: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: torch.clone,
-    "relu": functional.relu,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-}
+_RANKS = (4, 3, 2, 5, 6)  # nearly every norm takes the first
+
+# Each gives the reason against the modules that pass it, or "". A model has a few dozen kinds.
+_verdicts: deque[Check] = deque(maxlen=256)
 
 
 class NoMatchError(Exception):
     """The reason why a module is left as it is."""
 
 
-@dataclass(frozen=True)
-class Match:
-    formula: Formula
-    input_shape: tuple[int, ...]  # one that the module accepts
-
-
 def looks_like_norm(module: Module) -> bool:
-    """Whether a module is worth a trial, and a line in the report."""
+    """Whether a module is worth a proof, and a line in the report."""
     if isinstance(module, _TORCH_NORMS):
         return True
     if isinstance(module, torch.nn.modules.batchnorm._NormBase):
         return False
     named_so = "norm" in type(module).__name__.lower()
-    if _first_attribute(module, _EPS_NAMES) is None:
+    if not _has(module, _EPS_NAMES, int, float, type(None)):
         return named_so and not module._modules
-    return named_so or (not module._modules and _first_tensor(module, _WEIGHT_NAMES) is not None)
+    return named_so or (not module._modules and _has(module, _WEIGHT_NAMES, Tensor))
 
 
-def check_can_be_patched(module: Module) -> None:
-    """The reasons that lie in one module, and not in its kind."""
-    if isinstance(module, getattr(torch.jit, "ScriptModule", ())):  # PyTorch is removing it
-        raise NoMatchError("it is compiled by TorchScript")
-    if "forward" in vars(module):
-        raise NoMatchError("its forward has been replaced on the instance; patch before that")
-    if is_parametrized(module):
-        raise NoMatchError("it has parametrizations; patch before registering them")
-    if any(is_lazy(parameter) for parameter in module.parameters()):
-        raise NoMatchError("its parameters wait for a first input; patch after that")
+def _has(module: Module, names: tuple[str, ...], *kinds: type) -> bool:
+    return any(isinstance(getattr(module, name, ""), kinds) for name in names)
 
 
-def input_name(module: Module) -> str:
-    _, *parameters = inspect.signature(type(module).forward).parameters.values()
+def input_name(kind: type[Module]) -> str:
+    _, *parameters = inspect.signature(kind.forward).parameters.values()
     if len(parameters) != 1 or parameters[0].kind >= inspect.Parameter.VAR_POSITIONAL:
         listed = ", ".join(each.name for each in parameters)
         raise NoMatchError(f"its forward takes ({listed}), and not just one tensor")
     return parameters[0].name
 
 
-def recognize(module: Module) -> Match:
-    input_name(module)
-    if others := sorted(module._modules.keys() - _CHILD_NAMES):
-        raise NoMatchError(f"it has modules of its own: {', '.join(others)}")
-    eps = _first_attribute(module, _EPS_NAMES)
-    if eps is None:
-        raise NoMatchError(f"it keeps no number as {' or '.join(_EPS_NAMES)}")
-    _binding.load()  # first, so that a failed build is not taken for a mismatch
-    with (
-        unobserved(),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
-    ):
-        try:
-            outcomes = trials.observe(module, _features(module), getattr(module, eps))
-        except trials.StatefulError:
-            raise NoMatchError(
-                "its forward changes its input, its attributes or Python's random state"
-            ) from None
-        except Exception as error:
-            raise NoMatchError(
-                f"it fails on every trial input on the CPU, first with {error!r}"
-            ) from None
-        for formula in _candidates(module, eps):
-            if trials.agrees(formula, module, outcomes):
-                return _match(formula, module, outcomes)
-    raise NoMatchError("its values or gradients differ from those of each of foldnorm's formulas")
+def check_can_be_patched(module: Module) -> None:
+    if isinstance(module, getattr(torch.jit, "ScriptModule", ())):  # PyTorch is removing it
+        raise NoMatchError("it is compiled by TorchScript")
+    if str(getattr(type(module).forward, "__module__", "")).startswith("foldnorm."):
+        raise NoMatchError(ALREADY_OURS)
+    if "forward" in vars(module):
+        raise NoMatchError("its forward has been replaced on the instance; patch before that")
+    if is_parametrized(module):
+        raise NoMatchError("it has parametrizations")
+    if any(is_lazy(parameter) for parameter in module.parameters()):
+        raise NoMatchError("its parameters wait for a first input; patch after that")
+    if inner := [name for name, each in module.named_modules() if name and looks_like_norm(each)]:
+        raise NoMatchError(f"it holds norms of its own: {', '.join(inner)}")
+    input_name(type(module))
+    if reason := _verdict(module):
+        raise NoMatchError(reason)
 
 
-def _match(formula: Formula, module: Module, outcomes: dict[trials.Trial, trials.Outcome]) -> Match:
-    seen = next(each for each in outcomes.values() if formula.takes(module, each.input))
-    if isinstance(formula, formulas.ChannelNorm):
-        formula = replace(formula, permutes=not seen.output.is_contiguous())
-    return Match(formula, tuple(seen.input.shape))
+def _verdict(module: Module) -> str:
+    for check in tuple(_verdicts):
+        if (known := check(module, None)) is not None:
+            return str(known)
+    guards = Guards()
+    reason = in_new_thread(lambda: _reason_against(module, guards))
+    _verdicts.appendleft(guards.check(repr(reason)))
+    return reason
 
 
-def _first_attribute(module: Module, names: tuple[str, ...]) -> str | None:
-    numbers = (int, float, type(None))
-    return next((name for name in names if isinstance(getattr(module, name, ""), numbers)), None)
+def _reason_against(module: Module, guards: Guards) -> str:
+    """Empty if at one rank, every usual case is proved or is refused by the module itself."""
+    reasons, errors = [], []
+    for rank in _RANKS:
+        is_proved = False
+        for words, case, supposed in _usual_cases(rank):
+            try:
+                derive(module, type(module), case, guards, supposed)
+                is_proved = True
+            except FailsError as error:
+                errors.append(error.__cause__)
+            except Unproven as reason:
+                if is_proved:
+                    return f"{words}, {reason}"
+                reasons.append(str(reason))
+                break
+        else:
+            if is_proved:
+                return ""
+    return reasons[0] if reasons else f"it fails on input of every rank, first with {errors[0]!r}"
 
 
-def _first_tensor(module: Module, names: tuple[str, ...]) -> str | None:
-    return next((name for name in names if isinstance(getattr(module, name, None), Tensor)), None)
-
-
-def _declared_shape(module: Module) -> tuple[int, ...] | None:
-    shape = getattr(module, "normalized_shape", getattr(module, "num_channels", None))
-    if isinstance(shape, int):
-        return (shape,)
-    return tuple(shape) if isinstance(shape, (tuple, list)) else None
-
-
-def _features(module: Module) -> tuple[int, ...]:
-    weight = _first_tensor(module, _WEIGHT_NAMES)
-    shape = tuple(getattr(module, weight).shape) if weight else _declared_shape(module)
-    return shape or (_ANY_WIDTH,)
-
-
-def _activation(module: Module) -> Activation | None:
-    act = module._modules.get("act")
-    if act is None:
-        return None
-    unfused = Activation("drop" in module._modules, type(act), fusable=False, gate=None)
-    if act.state_dict() or act._modules:
-        return unfused
-    x = torch.linspace(-10, 10, 201, dtype=torch.float64, device="cpu").sinh()
-    try:
-        seen = [stand_in(act, torch.clone).train(mode)(x.clone()) for mode in (True, False)]
-    except Exception:  # it needs an image
-        return unfused
-    for name, gate in _GATES.items():
-        if all(torch.allclose(each, gate(x), rtol=1e-9, atol=1e-12) for each in seen):
-            return replace(unfused, fusable=True, gate=name)
-    return unfused
-
-
-def _candidates(module: Module, eps: str) -> Iterator[Formula]:
-    common: dict[str, Any] = {
-        "weight": _first_tensor(module, _WEIGHT_NAMES),
-        "bias": _first_tensor(module, _BIAS_NAMES),
-        "eps": eps,
-        "activation": _activation(module),
-    }
-    if hasattr(module, "num_groups"):
-        yield formulas.GroupNorm(**common)
-    if hasattr(module, "running_var"):
-        for variant in ("B0", "B1", "B2"):
-            yield formulas.BatchEvoNorm(**common, variant=variant)
-    if hasattr(module, "apply_act"):
-        has_v = _first_tensor(module, ("v",)) is not None
-        for spread in ("std", "rms", None):
-            yield formulas.SampleEvoNorm(**common, spread=spread, has_v=has_v)
-    for centered, offset in product((True, False), (0.0, 1.0)):
-        yield formulas.RowNorm(
-            **common, centered=centered, weight_offset=offset, shape=_declared_shape(module)
-        )
-    for centered in (True, False):
-        yield formulas.ChannelNorm(**common, centered=centered, permutes=False)
+def _usual_cases(rank: int) -> Iterator[tuple[str, Case, Supposed]]:
+    single, bfloat16 = torch.float32, torch.bfloat16
+    plain = Case(Tensor, torch.device("cpu"), single, CONTIGUOUS[rank], True, None, None)
+    evaluating = Supposed(single, training=False)
+    yield "in evaluation", plain, evaluating
+    yield "in training", plain, Supposed(single, training=True)
+    yield "without gradients", plain._replace(records_gradients=False), evaluating
+    for dtype in (bfloat16, torch.float16):
+        yield f"in {dtype}", plain._replace(dtype=dtype), Supposed(dtype, training=False)
+    yield "under autocast", plain._replace(dtype=bfloat16, cpu_autocast=bfloat16), evaluating
+    yield "on a GPU", plain._replace(device=torch.device("cuda", 0)), evaluating

@@ -1,0 +1,48 @@
+"""The order in which a tensor's dimensions lie in memory."""
+
+import functools
+from collections.abc import Sequence
+
+from torch import Tensor
+
+# For each dimension, how many others lie inside it. None for one that is broadcast.
+Layout = tuple[int | None, ...]
+Order = tuple[int, ...]  # dimensions, from the outermost
+
+MOST_DIMENSIONS = 8  # a proof's samples grow fourfold with each
+CONTIGUOUS: tuple[Layout, ...] = tuple(
+    tuple(reversed(range(rank))) for rank in range(MOST_DIMENSIONS + 1)
+)
+
+
+def layout_of(strides: Sequence[int]) -> Layout:
+    layout: list[int | None] = []
+    for dim, stride in enumerate(strides):
+        inside = 0
+        for other, theirs in enumerate(strides):
+            if (other > dim and theirs <= stride) or (other < dim and theirs < stride):
+                inside += 1
+        layout.append(None if stride == 0 else inside)
+    return tuple(layout)
+
+
+remembered_layout_of = functools.lru_cache(maxsize=4096)(layout_of)
+
+
+def order_of(layout: Layout) -> Order | None:
+    if None in layout:
+        return None
+    return tuple(layout.index(inside) for inside in reversed(range(len(layout))))
+
+
+def inverse(order: Order) -> Order:
+    return tuple(order.index(dim) for dim in range(len(order)))
+
+
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
+def laid_out(x: Tensor, order: Order, back: Order) -> Tensor:
+    """`back` is the inverse of `order`. It copies only if it must."""
+    return x.permute(order).contiguous().permute(back)

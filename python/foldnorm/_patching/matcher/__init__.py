@@ -1,0 +1,11 @@
+"""Proves that code computes one of foldnorm's formulas. It knows nothing of modules.
+
+Make a `Trace`, run the code on its symbolic tensors, and pass the result to `match`.
+"""
+
+from foldnorm._patching.matcher.algebra import Unproven
+from foldnorm._patching.matcher.operations import Symbolic, is_operation
+from foldnorm._patching.matcher.patterns import match
+from foldnorm._patching.matcher.trace import Trace, Value
+
+__all__ = ["Symbolic", "Trace", "Unproven", "Value", "is_operation", "match"]
