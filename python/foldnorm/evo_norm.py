@@ -1,6 +1,7 @@
 """The EvoNorm modules (Liu et al., 2020), with timm's constructors and `state_dict` keys."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,9 +10,30 @@ from torch import Tensor
 from foldnorm._attributes import tensor_named
 from foldnorm._binding import call
 from foldnorm.functional import Device
-from foldnorm.image_norms import activation_named, as_fused
+from foldnorm.image_norms import as_callable, as_fused
 
-ActLayer = str | Callable[[], torch.nn.Module] | None
+ActLayer = str | Callable[[], torch.nn.Module] | torch.nn.Module | None
+
+
+def _activation(act_layer: ActLayer) -> torch.nn.Module:
+    layer: Any = as_callable(torch.nn.SiLU if act_layer is None else act_layer)
+    if not isinstance(layer, torch.nn.Module):
+        with suppress(TypeError):  # it is a function of a tensor, and not one that makes a module
+            layer = layer()
+    if not isinstance(layer, torch.nn.Module):
+        raise TypeError(
+            f"foldnorm: act_layer must be a name, a module or a module's class, got {act_layer!r}"
+        )
+    return layer
+
+
+def _check_ignored(options: dict[str, Any]) -> None:
+    """timm passes its norms options that they ignore. This one would be meant."""
+    if "activation" in options:
+        raise TypeError(
+            "foldnorm: an EvoNorm takes no activation. Those of S1 and S2 are set by act_layer, "
+            "and the others have theirs built in"
+        )
 
 
 class _EvoNorm(torch.nn.Module):
@@ -96,6 +118,7 @@ class EvoNorm2dS0(_SampleEvoNorm):
         dtype: torch.dtype | None = None,
         **_: Any,
     ) -> None:
+        _check_ignored(_)
         self._set_up(num_features, apply_act, eps, apply_act, device=device, dtype=dtype)
         self._set_groups(groups, group_size)
 
@@ -116,7 +139,7 @@ class EvoNorm2dS0a(EvoNorm2dS0):
         dtype: torch.dtype | None = None,
         **_: Any,
     ) -> None:
-        super().__init__(num_features, groups, group_size, apply_act, eps, device, dtype)
+        super().__init__(num_features, groups, group_size, apply_act, eps, device, dtype, **_)
 
 
 class _ActivatedEvoNorm(_SampleEvoNorm):
@@ -132,10 +155,10 @@ class _ActivatedEvoNorm(_SampleEvoNorm):
         dtype: torch.dtype | None = None,
         **_: Any,
     ) -> None:
+        _check_ignored(_)
         self._set_up(num_features, apply_act, eps, False, device=device, dtype=dtype)
         self._set_groups(groups, group_size)
-        layer = (act_layer or torch.nn.SiLU) if apply_act else torch.nn.Identity
-        self.act = activation_named(layer) if isinstance(layer, str) else layer()
+        self.act = _activation(act_layer) if apply_act else torch.nn.Identity()
         self.act.to(device=device, dtype=dtype)
 
     def _activated(self, x: Tensor) -> Tensor:
@@ -162,7 +185,9 @@ class _AlwaysDividing(_ActivatedEvoNorm):
         dtype: torch.dtype | None = None,
         **_: Any,
     ) -> None:
-        super().__init__(num_features, groups, group_size, apply_act, act_layer, eps, device, dtype)
+        super().__init__(
+            num_features, groups, group_size, apply_act, act_layer, eps, device, dtype, **_
+        )
 
 
 class EvoNorm2dS1(_ActivatedEvoNorm):
@@ -197,6 +222,7 @@ class _BatchEvoNorm(_EvoNorm):
         dtype: torch.dtype | None = None,
         **_: Any,
     ) -> None:
+        _check_ignored(_)
         has_v = apply_act and self._variant == "B0"
         self._set_up(num_features, apply_act, eps, has_v, device=device, dtype=dtype)
         self.momentum = momentum
@@ -234,7 +260,7 @@ class EvoNorm2dB0(_BatchEvoNorm):
         dtype: torch.dtype | None = None,
         **_: Any,
     ) -> None:
-        super().__init__(num_features, apply_act, momentum, eps, device, dtype)
+        super().__init__(num_features, apply_act, momentum, eps, device, dtype, **_)
 
 
 class EvoNorm2dB1(_BatchEvoNorm):

@@ -1,13 +1,16 @@
 """The norms of (N, C, ...) tensors as functions."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from foldnorm._attributes import only_runs_forward
 from foldnorm._binding import call
 
-Activation = str | Callable[[Tensor], Tensor] | None
+Activation = str | Callable[[Tensor], Tensor] | type[torch.nn.Module] | None
 
 FUSED_ACTIVATIONS = (None, "silu", "relu", "gelu")
 _FUSED_MODULES: dict[type, str | None] = {
@@ -27,7 +30,7 @@ _ACTIVATION_MODULES: dict[str, Callable[[], torch.nn.Module]] = {
 } | {"swish": torch.nn.SiLU, "gelutanh": lambda: torch.nn.GELU("tanh")}
 
 
-def activation_named(name: str) -> torch.nn.Module:
+def _activation_named(name: str) -> torch.nn.Module:
     make = _ACTIVATION_MODULES.get(name.lower().replace("_", ""))
     if make is None:
         raise ValueError(
@@ -37,11 +40,39 @@ def activation_named(name: str) -> torch.nn.Module:
     return make()
 
 
-def as_fused(activation: Activation) -> Activation:
+def as_callable(activation: Any) -> Callable[[Tensor], Tensor]:
+    """A new module for a name or a module's class, and a module or function as it is."""
+    if isinstance(activation, str):
+        return _activation_named(activation)
+    maker = activation.func if isinstance(activation, partial) else activation
+    if isinstance(maker, type) and issubclass(maker, torch.nn.Module):
+        activation = activation()
+    elif not callable(activation):
+        raise TypeError(
+            "foldnorm: an activation must be a name, a function, a module or a module's class, "
+            f"got {activation!r}"
+        )
+    function: Callable[[Tensor], Tensor] = activation
+    return function
+
+
+def as_fused(activation: Any) -> Any:
     """The name of a module that the kernels can stand in for, and anything else unchanged."""
-    if getattr(activation, "approximate", "none") != "none":
+    name = _FUSED_MODULES.get(type(activation), activation)
+    if name is activation or not only_runs_forward(activation):
         return activation
-    return _FUSED_MODULES.get(type(activation), activation)
+    return activation if name == "gelu" and activation.approximate != "none" else name
+
+
+def _for_one_call(activation: Activation) -> Any:
+    function = as_callable(activation)
+    is_new = function is not activation
+    if is_new and isinstance(function, torch.nn.Module) and list(function.parameters()):
+        raise TypeError(
+            f"foldnorm: the activation {type(function).__name__} has parameters, which would be "
+            "made anew in each call. Pass an instance, and not its class"
+        )
+    return as_fused(function)
 
 
 def group_norm(
@@ -56,15 +87,13 @@ def group_norm(
 ) -> Tensor:
     """`torch.nn.functional.group_norm`, and then `activation`. It keeps the input's memory format.
 
-    "silu", "relu" and "gelu" are fused. Any other name, module or function is applied afterwards.
+    "silu", "relu" and "gelu" are fused. Any other name, function, module or module's class is
+    applied afterwards.
     """
     after = None
     if activation not in FUSED_ACTIVATIONS:
-        activation = as_fused(
-            activation_named(activation) if isinstance(activation, str) else activation
-        )
-        if callable(activation):
-            after, activation = activation, None
+        found = _for_one_call(activation)
+        after, activation = (found, None) if callable(found) else (None, found)
     output: Tensor = call("group_norm", input, num_groups, weight, bias, eps, activation, out_dtype)
     return output if after is None else after(output)
 

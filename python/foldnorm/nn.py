@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedParameter, is_lazy
 
-from foldnorm._attributes import tensor_named
+from foldnorm._attributes import need_pytorch, tensor_named
+from foldnorm._patching.quantization import quantize_like
 from foldnorm.evo_norm import (
     EvoNorm2dB0,
     EvoNorm2dB1,
@@ -23,7 +24,7 @@ from foldnorm.functional import Device, Shape, layer_norm, rms_norm, tanimoto
 from foldnorm.image_norms import (
     FUSED_ACTIVATIONS,
     Activation,
-    activation_named,
+    as_callable,
     group_norm,
     layer_norm_2d,
     rms_norm_2d,
@@ -176,6 +177,8 @@ class LayerNorm(torch.nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = tensor_named(self, "weight"), tensor_named(self, "bias")
+        if need_pytorch(weight, bias):
+            return super().forward(input)
         return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
@@ -183,7 +186,10 @@ class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on foldnorm's kernels."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.normalized_shape, tensor_named(self, "weight"), self.eps)
+        weight = tensor_named(self, "weight")
+        if need_pytorch(weight):
+            return super().forward(x)
+        return rms_norm(x, self.normalized_shape, weight, self.eps)
 
 
 class GroupNorm(torch.nn.GroupNorm):
@@ -202,12 +208,16 @@ class GroupNorm(torch.nn.GroupNorm):
         **options: Any,
     ) -> None:
         super().__init__(num_groups, num_channels, eps, affine, device, dtype, **options)
-        if isinstance(activation, str) and activation not in FUSED_ACTIVATIONS:
-            activation = activation_named(activation)
-        self.activation = activation
+        made = activation if activation in FUSED_ACTIVATIONS else as_callable(activation)
+        if made is not activation and isinstance(made, torch.nn.Module):
+            made.to(device=device, dtype=dtype)
+        self.activation = made
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = tensor_named(self, "weight"), tensor_named(self, "bias")
+        if need_pytorch(weight, bias):
+            output = super().forward(input)
+            return output if self.activation is None else as_callable(self.activation)(output)
         return group_norm(
             input, self.num_groups, weight, bias, self.eps, activation=self.activation
         )
@@ -232,6 +242,8 @@ class LayerNorm2d(torch.nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = tensor_named(self, "weight"), tensor_named(self, "bias")
+        if need_pytorch(weight, bias):
+            return super().forward(input.movedim(1, -1)).movedim(-1, 1)
         return layer_norm_2d(input, weight, bias, self.eps)
 
 
@@ -249,7 +261,10 @@ class RMSNorm2d(torch.nn.RMSNorm):
         super().__init__(num_channels, eps, affine, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm_2d(x, tensor_named(self, "weight"), self.eps)
+        weight = tensor_named(self, "weight")
+        if need_pytorch(weight):
+            return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+        return rms_norm_2d(x, weight, self.eps)
 
 
 class LazyLayerNorm(LazyModuleMixin, LayerNorm):
@@ -308,3 +323,15 @@ def _settle(parameter: Any, shape: tuple[int, ...], device: torch.device, value:
         parameter.fill_(value)
     elif parameter.device != device:  # loaded before the first input showed the device
         parameter.data = parameter.data.to(device)
+
+
+def _check_has_no_activation(module: GroupNorm) -> None:
+    if module.activation is not None:
+        raise ValueError(
+            "foldnorm: PyTorch has no quantized GroupNorm with an activation. Make the activation "
+            "a module of its own, after the norm"
+        )
+
+
+quantize_like(torch.nn.LayerNorm, LayerNorm)
+quantize_like(torch.nn.GroupNorm, GroupNorm, _check_has_no_activation)

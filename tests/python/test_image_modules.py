@@ -77,6 +77,51 @@ def test_other_activations_of_evo_norm(variant, act_layer, device):
     assert_twins(ours, theirs, make_image((2, 12, 5, 4), torch.float32, device, last=True))
 
 
+def test_an_evo_norm_takes_a_module_as_well_as_its_class():
+    x = torch.randn(2, 4, 3, 3)
+    found, expected = (
+        foldnorm.nn.EvoNorm2dS1(4, 2, act_layer=layer)(x)
+        for layer in (torch.nn.ELU(), torch.nn.ELU)
+    )
+    assert torch.equal(found, expected)
+
+
+def test_an_activation_made_from_its_class_is_trained():
+    module = foldnorm.nn.GroupNorm(2, 4, activation=torch.nn.PReLU, dtype=torch.float64)
+    module(torch.randn(2, 4, 3, dtype=torch.float64)).sum().backward()
+    assert dict(module.named_parameters())["activation.weight"].grad is not None
+
+
+def test_a_hook_on_an_activation_is_called():
+    act, x = torch.nn.SiLU(), torch.randn(2, 4, 3, 3)
+    modules = [foldnorm.nn.GroupNorm(2, 4, activation=act), foldnorm.nn.EvoNorm2dS1(4, 2)]
+    modules[1].act = act
+    expected = [2 * module(x) for module in modules]
+    act.register_forward_hook(lambda _, __, output: 2 * output)
+    torch.testing.assert_close([module(x) for module in modules], expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: foldnorm.group_norm(IMAGE, 2, activation=torch.nn.PReLU), "Pass an instance"),
+        (lambda: foldnorm.group_norm(IMAGE, 2, activation=True), "must be a name.*got True"),
+        (lambda: foldnorm.nn.GroupNorm(2, 6, activation=1), "must be a name.*got 1"),
+        (lambda: foldnorm.nn.EvoNorm2dS1(6, act_layer=torch.relu), "act_layer must be"),
+        *(
+            (
+                partial(getattr(foldnorm.nn, f"EvoNorm2d{each}"), 6, activation=torch.nn.SiLU),
+                "act_layer",
+            )
+            for each in EVO_NORMS
+        ),
+    ],
+)
+def test_what_is_no_activation_is_named(call, cause):
+    with pytest.raises(TypeError, match=cause):
+        call()
+
+
 def test_an_in_place_activation_leaves_the_input_alone():
     x = torch.randn(2, 4, 3, 3)
     found, expected = (
@@ -109,8 +154,10 @@ def test_a_twin_of_torchs_group_norm(affine, device):
         (torch.nn.ReLU(inplace=True), torch.relu, True),
         (torch.nn.GELU("tanh"), partial(functional.gelu, approximate="tanh"), False),
         (torch.tanh, torch.tanh, False),
+        (torch.nn.SiLU, functional.silu, True),
+        (partial(torch.nn.ELU, 2.0), partial(functional.elu, alpha=2.0), False),
     ],
-    ids=["name", "other name", "module", "unfused module", "function"],
+    ids=["name", "other name", "module", "unfused module", "function", "class", "partial class"],
 )
 def test_other_activations_of_group_norm(activation, function, kernel_is_enough, device):
     x = make_image((2, 12, 5, 4), torch.float32, device).requires_grad_()
