@@ -145,6 +145,12 @@ OUTSIDE = {
     "its act's forward": (with_silu, nn.SiLU, "forward", adapted(nn.SiLU.forward)),
     "a method": (Flexible, Flexible, "normalized", adapted(Flexible.normalized)),
     "a property": (Flexible, Flexible, "is_last", False),
+    "a property over a parameter": (
+        Flexible,
+        Flexible,
+        "weight",
+        property(lambda m: 2 * m._parameters["weight"]),
+    ),
     "a class attribute": (Flexible, Flexible, "factor", 3),
     "a global": (Flexible, THIS, "SCALE", 3),
     "a helper": (Flexible, THIS, "rms", lambda x, eps, dim: x),
@@ -163,10 +169,9 @@ def test_a_change_outside_the_module_counts(name, device, monkeypatch):
     make, *change = OUTSIDE[name]
     module, twin, x = used_pair(make, device)
     with monkeypatch.context() as context:
-        context.setattr(*change)
+        context.setattr(*change, raising=False)
         assert_same_step(twin, module, x)
-        foldnorm.unpatch(again := copy.copy(module))
-        foldnorm.patch(again)
+        foldnorm.patch(again := copy.copy(module))
         assert_same_step(again, module, x)
     assert_same_step(twin, module, x)
     assert kernel_calls(twin, x) == 1

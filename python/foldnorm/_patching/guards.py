@@ -9,6 +9,7 @@ import torch
 
 Check = Callable[[Any, Any], Any]
 MODULE, INPUT = "module", "x"  # the names of a check's parameters
+NO_INPUT = ...
 
 
 class Guards:
@@ -16,12 +17,15 @@ class Guards:
 
     def __init__(self) -> None:
         self._constants: dict[int, tuple[str, Any]] = {}
-        self._members: dict[int, tuple[type, Any]] = {}  # `vars` gives a new view each time
+        self._members: dict[int, Any] = {}  # `vars` gives a new view each time
         self._fetched: dict[str, str] = {}
         self._lines: dict[str, bool] = {}  # and whether torch.compile traces it
 
     def constant(self, value: Any) -> str:
         return self._constants.setdefault(id(value), (f"c{len(self._constants)}", value))[0]
+
+    def mentions(self, value: Any) -> bool:
+        return id(value) in self._constants
 
     def fetch(self, source: str, traced: bool = True) -> str:
         name = self._fetched.setdefault(source, f"v{len(self._fetched)}")
@@ -32,10 +36,10 @@ class Guards:
         """What is not `traced` is checked only once for a compiled graph, when it is made."""
         self._add(f"if not ({condition}): return None", traced)
 
-    def require_absent(self, name: str, kind: type) -> None:
-        """That the class itself does not define the name. A `hasattr` that fails is slow."""
-        members = self._members.setdefault(id(kind), (kind, vars(kind)))[1]
-        self.require(f"{name!r} not in {self.constant(members)}", traced=False)
+    def require_no_new_member(self, kind: type) -> None:
+        """One could hide an attribute. A count covers all names, in the time of a test for one."""
+        members = self._members.setdefault(id(kind), vars(kind))
+        self.require(f"len({self.constant(members)}) == {len(members)}", traced=False)
 
     def require_same(self, source: str, value: Any, traced: bool = True) -> None:
         expected = self.constant(value)
@@ -49,22 +53,24 @@ class Guards:
     def _add(self, line: str, traced: bool) -> None:
         self._lines[line] = traced or self._lines.get(line, False)
 
-    def check(self, result: str, only_traced: bool = False) -> Check:
-        """A function that gives `result` while all conditions hold, and else None."""
+    def check(self, result: str, case: str = "True", only_traced: bool = False) -> Check:
+        """A function that gives `result` while all conditions hold, and else None.
+
+        `case` is a condition on the input. Given `NO_INPUT`, it checks only the module, for `()`.
+        """
         lines = [line for line, traced in self._lines.items() if traced or not only_traced]
-        constants = dict(self._constants.values())
         source = "\n".join(
             [
-                f"def bind({', '.join(constants)}):",
-                f" def check({MODULE}, {INPUT}):",
-                "  try:",
-                *(f"   {line}" for line in lines or ["pass"]),
-                "  except (AttributeError, KeyError): return None",
-                f"  return {result}",
-                " return check",
+                f"def check({MODULE}, {INPUT}):",
+                f" if not ({case}) and {INPUT} is not NO_INPUT: return None",
+                " try:",
+                *(f"  {line}" for line in lines or ["pass"]),
+                " except (AttributeError, KeyError): return None",
+                f" if {INPUT} is NO_INPUT: return ()",
+                f" return {result}",
             ]
         )
-        defined: dict[str, Any] = {}
-        exec(compile(source, "<foldnorm guards>", "exec"), globals(), defined)
-        check: Check = defined["bind"](**constants)
+        namespace = dict(self._constants.values(), NO_INPUT=NO_INPUT)
+        exec(compile(source, "<foldnorm guards>", "exec"), namespace)
+        check: Check = namespace.pop("check")
         return check

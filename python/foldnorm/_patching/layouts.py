@@ -3,8 +3,6 @@
 import functools
 from collections.abc import Sequence
 
-from torch import Tensor
-
 # For each dimension, how many others lie inside it. None for one that is broadcast.
 Layout = tuple[int | None, ...]
 Order = tuple[int, ...]  # dimensions, from the outermost
@@ -41,8 +39,3 @@ def inverse(order: Order) -> Order:
 
 def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
-
-
-def laid_out(x: Tensor, order: Order, back: Order) -> Tensor:
-    """`back` is the inverse of `order`. It copies only if it must."""
-    return x.permute(order).contiguous().permute(back)

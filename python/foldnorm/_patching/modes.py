@@ -1,25 +1,23 @@
 """The state of a thread that changes what PyTorch's operators do."""
 
-from typing import NamedTuple
-
 import torch
 
-_DEVICES = ("cpu", "cuda")
+DEVICES = ("cpu", "cuda")
+# Whether gradients are recorded, and then the dtype of each device's autocast.
+Modes = tuple[bool, torch.dtype | None, torch.dtype | None]
 
 
-class Modes(NamedTuple):
-    records_gradients: bool
-    cpu_autocast: torch.dtype | None
-    cuda_autocast: torch.dtype | None
+def current_modes() -> Modes:
+    return torch.is_grad_enabled(), _autocast_dtype(DEVICES[0]), _autocast_dtype(DEVICES[1])
 
-    @staticmethod
-    def current() -> "Modes":
-        enabled, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
-        return Modes(torch.is_grad_enabled(), *(dtype(d) if enabled(d) else None for d in _DEVICES))
 
-    def set(self) -> None:
-        torch.set_grad_enabled(self.records_gradients)
-        for device, dtype in zip(_DEVICES, (self.cpu_autocast, self.cuda_autocast), strict=True):
-            torch.set_autocast_enabled(device, dtype is not None)
-            if dtype is not None:
-                torch.set_autocast_dtype(device, dtype)
+def _autocast_dtype(device: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def set_modes(modes: Modes) -> None:
+    torch.set_grad_enabled(modes[0])
+    for device, dtype in zip(DEVICES, modes[1:], strict=True):
+        torch.set_autocast_enabled(device, dtype is not None)
+        if dtype is not None:
+            torch.set_autocast_dtype(device, dtype)

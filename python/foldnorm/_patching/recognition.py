@@ -14,10 +14,11 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
+from foldnorm._patching.cases import Case
 from foldnorm._patching.guards import Check, Guards
 from foldnorm._patching.layouts import CONTIGUOUS
 from foldnorm._patching.matcher import Unproven
-from foldnorm._patching.proofs import Case, FailsError, derive, in_new_thread
+from foldnorm._patching.proofs import FailsError, derive, in_new_thread
 from foldnorm._patching.stand_in import Supposed
 
 ALREADY_OURS = "it already runs on foldnorm"
@@ -110,12 +111,12 @@ def _reason_against(module: Module, guards: Guards) -> str:
 
 def _usual_cases(rank: int) -> Iterator[tuple[str, Case, Supposed]]:
     single, bfloat16 = torch.float32, torch.bfloat16
-    plain = Case(Tensor, torch.device("cpu"), single, CONTIGUOUS[rank], True, None, None)
+    plain = Case(Tensor, torch.device("cpu"), single, CONTIGUOUS[rank], (True, None, None))
     evaluating = Supposed(single, training=False)
     yield "in evaluation", plain, evaluating
     yield "in training", plain, Supposed(single, training=True)
-    yield "without gradients", plain._replace(records_gradients=False), evaluating
+    yield "without gradients", plain._replace(modes=(False, None, None)), evaluating
     for dtype in (bfloat16, torch.float16):
         yield f"in {dtype}", plain._replace(dtype=dtype), Supposed(dtype, training=False)
-    yield "under autocast", plain._replace(dtype=bfloat16, cpu_autocast=bfloat16), evaluating
+    yield "under autocast", plain._replace(dtype=bfloat16, modes=(True, bfloat16, None)), evaluating
     yield "on a GPU", plain._replace(device=torch.device("cuda", 0)), evaluating

@@ -4,52 +4,46 @@ module's own `forward`."""
 import weakref
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, get_autocast_dtype, is_autocast_enabled, is_grad_enabled, strided
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
-from torch.overrides import has_torch_function_unary
 
-from foldnorm._attributes import is_under_foreign_mode
-from foldnorm._patching import formulas
+from foldnorm._patching.cases import Case, case_of
 from foldnorm._patching.guards import Check
-from foldnorm._patching.layouts import CONTIGUOUS, MOST_DIMENSIONS, layout_of, remembered_layout_of
-from foldnorm._patching.proofs import Case, Proof, prove
+from foldnorm._patching.proofs import Proof, prove
 
-# Both only bound the memory of a process that keeps making modules, or changing their settings.
+# These two only bound the memory of a process that keeps making modules, or changing settings.
 _MOST_PROOFS_OF_A_CASE = 256
-_MOST_SHORTCUTS = 1 << 14
+_MOST_MODULES = 1 << 14
+_RECENT_CASES = 4  # checkpointing alternates between two, and a module may be shared
 
 
 class Proofs:
-    """Of one class. Each is made on first need, and serves every module that passes its check."""
+    """Of one class. Each is made on first need, and serves every module that passes its guards."""
 
     def __init__(self, original: type[Module]) -> None:
         self.modules = weakref.WeakValueDictionary[int, Module]()
         self._original = original
-        self._of_case: dict[tuple[Any, ...], deque[Proof]] = {}
+        self._of_case: dict[Case, deque[Proof]] = {}
 
-    def of(self, module: Module, case: tuple[Any, ...]) -> Proof | None:
+    def of(self, module: Module, case: Case) -> Proof | None:
         proofs = self._of_case.setdefault(case, deque(maxlen=_MOST_PROOFS_OF_A_CASE))
         for proof in tuple(proofs):
             if proof.holds(module):
                 return proof
-        if Case(*case).device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if case.device.type == "cuda" and _is_capturing():
             return None  # the samples of a proof would break the capture
-        proof = prove(module, self._original, Case(*case))
+        proof = prove(module, self._original, case)
         if not proof.holds(module):  # it read something that differs between threads
             return None
         proofs.appendleft(proof)
         return proof
 
 
-@dataclass(frozen=True)
-class _Traced:
-    check: Check
-    run: formulas.Run
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class _Shelf:
@@ -57,64 +51,44 @@ class _Shelf:
 
 
 def router(original: type[Module], proofs: Proofs) -> Callable[[Module, Any], Any]:
-    shortcuts: dict[tuple[int, tuple[Any, ...]], Proof] = {}  # the last proof of a module and case
+    recent: dict[int, tuple[Check, ...]] = {}  # by module; only a hint, so a reused id is harmless
     shelf = _Shelf()
+
+    def route(module: Module, x: Any) -> Any:
+        if is_dynamo_compiling():
+            found = while_tracing(module, x)
+        else:
+            for attempt in recent.get(id(module), ()):
+                if (found := attempt(module, x)) is not None:
+                    break
+            else:
+                found = with_another_proof(module, x)
+        return found[0] if found else original.forward(module, x)
+
+    def with_another_proof(module: Module, x: Any) -> Any:
+        case = case_of(x)
+        if case is None or (proof := proofs.of(module, Case(*case))) is None:
+            return None
+        if len(recent) >= _MOST_MODULES:
+            recent.clear()
+        recent[id(module)] = (proof.attempt, *recent.get(id(module), ()))[:_RECENT_CASES]
+        return proof.attempt(module, x)
+
+    def while_tracing(module: Module, x: Any) -> Any:
+        case = case_of(x)
+        for name in () if case is None else shelved(*case):
+            if found := getattr(shelf, name)(module, x):
+                return found
+        return None
 
     def shelved(*case: Any) -> tuple[str, ...]:
         """The proofs of every module of the class. torch.compile can pass no module to Python, but
-        it traces the checks, which pick the right one and become guards of its graph."""
-        found = {id(p): p for m in list(proofs.modules.values()) if (p := proofs.of(m, case))}
-        names = []
-        for proof in found.values():
-            if proof.run is not None:
-                names.append(name := f"proof_{id(check := proof.traced_check())}")
-                vars(shelf).setdefault(name, _Traced(check, proof.run))
-        return tuple(names)
+        it traces their guards, which pick the right proof and become guards of its graph."""
+        found = (proofs.of(module, Case(*case)) for module in list(proofs.modules.values()))
+        attempts = (each.for_tracing() for each in found if each and each.for_tracing)
+        named = {f"attempt_{id(each)}": each for each in attempts}
+        vars(shelf).update(named)
+        return tuple(named)
 
     shelved._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-    def route(module: Module, x: Any) -> Any:
-        if (
-            not isinstance(x, Tensor)
-            or x.is_nested
-            or x.layout is not strided
-            or (rank := x.ndim) > MOST_DIMENSIONS
-            or (has_torch_function_unary(x) and is_under_foreign_mode())
-        ):
-            return original.forward(module, x)
-        kind, is_traced = type(x), is_dynamo_compiling()
-        if x.is_contiguous():
-            layout = CONTIGUOUS[rank]
-        elif kind is Tensor and not is_traced:
-            layout = remembered_layout_of(x.stride())
-        else:
-            layout = layout_of(x.stride())
-        case = (
-            kind,
-            x.device,
-            x.dtype,
-            layout,
-            is_grad_enabled(),
-            get_autocast_dtype("cpu") if is_autocast_enabled("cpu") else None,
-            get_autocast_dtype("cuda") if is_autocast_enabled("cuda") else None,
-        )
-        if is_traced:
-            for name in shelved(*case):
-                traced = getattr(shelf, name)
-                if operands := traced.check(module, x):
-                    return traced.run(x, operands)
-            return original.forward(module, x)
-
-        proof = shortcuts.get((id(module), case))
-        if proof is None or (operands := proof.check(module, x)) is None:
-            if (proof := proofs.of(module, case)) is None:
-                return original.forward(module, x)
-            if len(shortcuts) >= _MOST_SHORTCUTS:
-                shortcuts.clear()
-            shortcuts[id(module), case] = proof
-            operands = proof.check(module, x)
-        if operands and proof.run is not None:
-            return proof.run(x, operands)
-        return original.forward(module, x)
-
     return route

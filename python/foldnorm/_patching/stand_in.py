@@ -15,7 +15,7 @@ from foldnorm._attributes import GLOBAL_HOOKS, HOOKS, PLAIN_TENSORS, can_reach_k
 from foldnorm._patching.guards import MODULE, Guards
 from foldnorm._patching.matcher import Symbolic, Trace, Unproven, Value
 from foldnorm._patching.matcher.algebra import Expression
-from foldnorm._patching.modes import Modes
+from foldnorm._patching.modes import current_modes
 from foldnorm._patching.watch import Watch, is_plain_object
 
 _MISSING = object()
@@ -93,7 +93,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self._watch = Watch(self.guards, self._classes_of)
-        self._modes = Modes.current()
+        self._modes = current_modes()
         self._read: dict[tuple[str, str], Any] = {}
         self._lent_lists: list[tuple[str, list[Any], list[Any]]] = []
         self._before_tail: Value | None = None
@@ -107,7 +107,7 @@ class Run:
         self._watch.admit(f"{self.guards.constant(self.original)}.forward", forward, "its forward")
         with self._watch.watching():
             output = forward(stand_in, Symbolic.of(self.trace.input))
-        if Modes.current() != self._modes:
+        if current_modes() != self._modes:
             raise Unproven("it leaves autocast or gradients switched")
         for name, lent, own in self._lent_lists:
             if lent != own:
@@ -161,14 +161,14 @@ class Run:
             return function if function is not inherited else MethodType(function, stand_in)
         if _overrides(kind, "__getattr__"):
             raise Unproven(f"it looks {place.name_of(name)} up in a way of its own")
-        for base in kind.__mro__[:-1]:
-            guards.require_absent(name, base)
+        for base in kind.__mro__:
+            if base not in Module.__mro__:
+                guards.require_no_new_member(base)
         tables = _TABLES if isinstance(place.target, Module) else ()
         for table in tables:
             if name in own[table]:
-                return self._lent(
-                    own[table][name], f"{place.source}.{table}[{name!r}]", place, name
-                )
+                source = f"{guards.fetch(f'{place.source}.{table}')}[{name!r}]"
+                return self._lent(own[table][name], source, place, name)
         for table in tables:
             guards.require(f"{name!r} not in {place.source}.{table}")
         return _MISSING
@@ -207,7 +207,7 @@ class Run:
         if not place.name or not isinstance(place.target, Module):
             raise Unproven(f"it calls {place.name or 'itself'}")
         self.has_called_child = True
-        can_be_repeated = len(arguments) == 1 and not options and Modes.current() == self._modes
+        can_be_repeated = len(arguments) == 1 and not options and current_modes() == self._modes
         if not self.enters_children:
             if not can_be_repeated:
                 raise Unproven(f"it calls its {place.name} with options, or in another mode")
@@ -233,9 +233,10 @@ class Run:
         guards, kind = self.guards, type(place.target)
         if _overrides(kind, "__call__") or _overrides(kind, "_call_impl"):
             raise Unproven(f"its {place.name} is called in a way of its own")
-        guards.require_absent("__call__", kind)
+        guards.require_no_new_member(kind)
         home = torch.nn.modules.module
-        tables = [(f"{place.source}.{name}", getattr(place.target, name)) for name in HOOKS]
+        own = guards.fetch(f"{place.source}.__dict__")
+        tables = [(f"{own}[{name!r}]", getattr(place.target, name)) for name in HOOKS]
         tables += [(f"{guards.constant(home)}.{n}", getattr(home, n)) for n in GLOBAL_HOOKS]
         for source, hooks in tables:
             guards.require(source if hooks else f"not {source}")

@@ -196,7 +196,7 @@ class Watch:
                     source = f"{self._guards.constant(base)}.{name}"
                     self.admit(source, getattr(base, name), f"super().{name}")
                 else:
-                    self._guards.require_absent(name, base)
+                    self._guards.require_no_new_member(base)
 
 
 def _is_builtin_error(value: object) -> bool:

@@ -185,7 +185,6 @@ class _Patterns:
             dims = range(self._rank - count, self._rank)
             is_row = spread.axes == frozenset(sum(self._sizes.input[-count:], ()))
             if is_row and self._lie_along(dims, form.weight, form.bias):
-                sizes = tuple(self._sizes.known.get(dim, 0) for dim in dims)
                 yield formulas.RowNorm(
                     form.weight,
                     form.bias,
@@ -194,7 +193,6 @@ class _Patterns:
                     centered=spread.centered,
                     weight_offset=form.offset,
                     count=count,
-                    shape=sizes if all(sizes) else None,
                 )
 
     def _channel_norm(self, form: _Affine) -> Iterator[Formula]:

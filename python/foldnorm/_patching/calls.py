@@ -1,0 +1,113 @@
+"""Writes the call that takes the place of a proved `forward`, as source to follow its guards."""
+
+from dataclasses import dataclass
+
+import torch
+
+from foldnorm import _binding
+from foldnorm._patching import formulas, layouts
+from foldnorm._patching.formulas import Formula
+from foldnorm._patching.guards import INPUT
+from foldnorm._patching.layouts import Order
+from foldnorm._patching.matcher.sizes import GROUP
+from foldnorm._patching.stand_in import Run
+
+
+class _Source(str):
+    """An argument that is code, and not a constant."""
+
+
+@dataclass(frozen=True)
+class Call:
+    formula: Formula
+    run: Run
+    order: Order  # of the original's result
+
+    def source(self, is_traced: bool) -> str:
+        """Gives the result in a tuple, or `()` for input that the proof does not cover."""
+        result = self._laid_out_result(is_traced)
+        for name in self.run.tail:
+            result = f"{self.run.sources[name]}({result})"
+        return f"({result},) if {' and '.join(self._assumptions()) or True} else ()"
+
+    def _laid_out_result(self, is_traced: bool) -> str:
+        x, formula, wanted, rank = INPUT, self.formula, self.order, len(self.order)
+        given = layouts.order_of(self.run.trace.layout)
+        contiguous, last = tuple(range(rank)), layouts.channels_last(rank)
+        if isinstance(formula, formulas.RowNorm):
+            own: Order | None = contiguous
+            if wanted[-formula.count :] == contiguous[-formula.count :]:  # the rows stay whole
+                result = self._result(_permuted(x, wanted), is_traced)
+                return _permuted(result, layouts.inverse(wanted))
+        else:
+            if isinstance(formula, formulas.ChannelNorm) and given != wanted == last:
+                x, given = _laid_out(x, last), last  # where its kernels are quickest
+            own = given if given == contiguous or (given == last and rank in (4, 5)) else None
+        # GroupNorm keeps channels-last, though PyTorch's CUDA operator gives NCHW.
+        is_kept = own == wanted or (isinstance(formula, formulas.GroupNorm) and own == last)
+        result = self._result(x, is_traced)
+        return result if is_kept else _laid_out(result, wanted)
+
+    def _result(self, x: str, is_traced: bool) -> str:
+        formula, constant = self.formula, self.run.guards.constant
+        given = self.run.trace.input.sample.dtype
+        converts = isinstance(formula, formulas.EvoNorm) and formula.dtype != given
+        if converts:
+            x = f"{x}.to({constant(torch.promote_types(given, formula.dtype))})"
+        name, *arguments = formula.operator(_Source(x), *map(_Source, self._operands()))
+        listed = ", ".join(a if isinstance(a, _Source) else self._literal(a) for a in arguments)
+        result = f"{constant(_binding.call)}({name!r}, {listed})"
+        if not is_traced:  # what `call` does, without its 0.4 µs
+            direct = f"{constant(getattr(_binding.load(), name))}(*(given := ({listed})))"
+            indirect = f"{constant(_binding.call_operator)}({name!r}, *given)"
+            result = f"(result if (result := {direct}) is not None else {indirect})"
+        result += "[0]" if isinstance(formula, formulas.RowNorm) else ""
+        return f"{result}.to({constant(formula.dtype)})" if converts else result
+
+    def _literal(self, value: object) -> str:
+        return self.run.guards.constant(value) if isinstance(value, torch.dtype) else repr(value)
+
+    def _operands(self) -> list[str]:
+        run, rank = self.run, len(self.order)
+        features = self.formula.features(rank)
+        shape = tuple(run.trace.sizes.known.get(dim) for dim in features)
+
+        def operand(name: str | None) -> str:
+            if name is None:
+                return "None"
+            if name not in run.shapes:  # a child
+                return f"{run.sources[name]}({INPUT})"
+            # A view can only lose or gain dimensions of size 1 here.
+            return run.sources[name] + ("" if run.shapes[name] == shape else f".view({shape})")
+
+        found = [operand(name) for name in self.formula.operands()]
+        if isinstance(self.formula, formulas.RowNorm):
+            found.append(f"{INPUT}.shape[{features.start}:]" if None in shape else str(shape))
+        return found
+
+    def _assumptions(self) -> list[str]:
+        """What the proof took for granted of the input."""
+        trace, sources = self.run.trace, self.run.sources
+        sizes = dict(trace.sizes.known)
+        groups = sizes.pop(GROUP, 1)
+        found = [f"{INPUT}.shape[{dim}] == {size}" for dim, size in sizes.items()]
+        if groups != 1:
+            found.append(f"{sizes.get(1, f'{INPUT}.shape[1]')} % {groups} == 0")
+        for memory_format, answer in trace.contiguity.items():
+            named = self.run.guards.constant(memory_format)
+            found.append(f"{INPUT}.is_contiguous(memory_format={named}) == {answer}")
+        if trace.assumes_one_device:
+            found += [f"{sources[name]}.device == {INPUT}.device" for name in trace.operands]
+        return found
+
+
+def _permuted(x: str, order: Order) -> str:
+    moved = [dim for index, dim in enumerate(order) if dim != index]
+    if len(moved) == 2:  # a third quicker than `permute`
+        return f"{x}.transpose({moved[0]}, {moved[1]})"
+    return f"{x}.permute({order})" if moved else x
+
+
+def _laid_out(x: str, order: Order) -> str:
+    """It copies only if it must."""
+    return _permuted(f"{_permuted(x, order)}.contiguous()", layouts.inverse(order))
