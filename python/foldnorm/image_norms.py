@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foldnorm._attributes import only_runs_forward
 from foldnorm._binding import call
+from foldnorm._patching.observers import only_runs_forward
 
 Activation = str | Callable[[Tensor], Tensor] | type[torch.nn.Module] | None
 

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedParameter, is_lazy
 
-from foldnorm._attributes import need_pytorch, tensor_named
+from foldnorm._attributes import tensor_named
+from foldnorm._patching.observers import need_pytorch
 from foldnorm._patching.quantization import quantize_like
 from foldnorm.evo_norm import (
     EvoNorm2dB0,

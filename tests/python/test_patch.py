@@ -6,6 +6,7 @@ import pickle
 import random
 import subprocess
 import sys
+import threading
 from functools import partial
 from itertools import permutations
 
@@ -293,6 +294,19 @@ def test_the_output_has_the_originals_strides(name, device):
         assert found.squeeze().stride() == expected.squeeze().stride(), x.stride()
 
 
+@pytest.mark.parametrize("name", ["RMSNorm", "permuting", "EvoNorm"])
+@pytest.mark.parametrize("shape", [(1, 12, 3, 12), (3, 12, 1, 12)])
+def test_a_dimension_of_size_1_does_not_change_the_strides(shape, name, device):
+    module = MATCHING[name][0]().to(device)
+    twin = patched_twin(module)
+    for x in layouts_of(torch.randn(shape, device=device)):
+        for stride in (1, 12, 1000):
+            own = x.as_strided(
+                x.shape, [s if n > 1 else stride for n, s in zip(x.shape, x.stride(), strict=True)]
+            )
+            assert twin(own).squeeze().stride() == module(own).squeeze().stride(), own.stride()
+
+
 @pytest.mark.parametrize("last", [False, True])
 def test_a_permuting_module_still_gives_channels_last(last, device):
     x = torch.randn(IMAGE, device=device)
@@ -396,6 +410,21 @@ def test_a_new_process_loads_a_pickle_and_imports_no_model_library(tmp_path):
         "assert not {'timm', 'transformers', 'torch._dynamo', 'sympy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "model.pt"], check=True)
+
+
+def test_a_call_works_when_no_thread_can_start(monkeypatch):
+    class Fresh(nn.LayerNorm):
+        pass
+
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    module, x = Fresh(12), torch.randn(ROWS)
+    twin = patched_twin(module)
+    with monkeypatch.context() as context:
+        context.setattr(threading.Thread, "start", refuse)
+        assert torch.equal(twin(x), module(x))
+    assert kernel_calls(twin, x) == 1
 
 
 def test_only_a_module_can_be_patched():

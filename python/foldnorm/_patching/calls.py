@@ -40,7 +40,7 @@ class Call:
                 result = self._result(_permuted(x, wanted), is_traced)
                 return _permuted(result, layouts.inverse(wanted))
         else:
-            if isinstance(formula, formulas.ChannelNorm) and given != wanted == last:
+            if isinstance(formula, formulas.ChannelNorm) and (given, wanted) == (contiguous, last):
                 x, given = _laid_out(x, last), last  # where its kernels are quickest
             own = given if given == contiguous or (given == last and rank in (4, 5)) else None
         # GroupNorm keeps channels-last, though PyTorch's CUDA operator gives NCHW.

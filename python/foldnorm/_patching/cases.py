@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from foldnorm._attributes import is_under_foreign_mode
 from foldnorm._patching import layouts
 from foldnorm._patching.guards import INPUT, Guards
 from foldnorm._patching.modes import DEVICES, Modes, current_modes
+from foldnorm._patching.observers import is_under_foreign_mode
 
 
 class Case(NamedTuple):
@@ -26,7 +26,7 @@ class Case(NamedTuple):
         name, x, rank = guards.constant, INPUT, len(self.layout)
         enabled, autocast_dtype = map(name, queries)
         layout_of = layouts.remembered_layout_of if self.kind is Tensor else layouts.layout_of
-        has_layout = f"{name(layout_of)}({x}.stride()) == {self.layout}"
+        has_layout = f"{name(layout_of)}({x}.shape, {x}.stride()) == {self.layout}"
         if self.layout == layouts.CONTIGUOUS[rank]:
             has_layout = f"({x}.is_contiguous() and {x}.ndim == {rank} or {has_layout})"
         parts = [
@@ -50,5 +50,6 @@ def case_of(x: Any) -> tuple[Any, ...] | None:
         return None
     if x.ndim > layouts.MOST_DIMENSIONS or is_under_foreign_mode():
         return None
-    layout = layouts.CONTIGUOUS[x.ndim] if x.is_contiguous() else layouts.layout_of(x.stride())
-    return type(x), x.device, x.dtype, layout, current_modes()
+    is_contiguous = x.is_contiguous()
+    layout = layouts.CONTIGUOUS[x.ndim] if is_contiguous else layouts.layout_of(x.shape, x.stride())
+    return None if layout is None else (type(x), x.device, x.dtype, layout, current_modes())

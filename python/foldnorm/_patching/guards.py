@@ -70,7 +70,7 @@ class Guards:
                 f" return {result}",
             ]
         )
-        namespace = dict(self._constants.values(), NO_INPUT=NO_INPUT)
+        namespace: dict[str, Any] = dict(self._constants.values(), NO_INPUT=NO_INPUT)
         exec(compile(source, "<foldnorm guards>", "exec"), namespace)
         check: Check = namespace.pop("check")
         return check

@@ -13,12 +13,16 @@ CONTIGUOUS: tuple[Layout, ...] = tuple(
 )
 
 
-def layout_of(strides: Sequence[int]) -> Layout:
+def layout_of(shape: Sequence[int], strides: Sequence[int]) -> Layout | None:
+    """None if a dimension starts within another. PyTorch's choice of strides for a result then
+    depends on more than their order, even if that dimension has size 1."""
     layout: list[int | None] = []
     for dim, stride in enumerate(strides):
         inside = 0
         for other, theirs in enumerate(strides):
             if (other > dim and theirs <= stride) or (other < dim and theirs < stride):
+                if stride < theirs * shape[other]:
+                    return None
                 inside += 1
         layout.append(None if stride == 0 else inside)
     return tuple(layout)
@@ -27,8 +31,8 @@ def layout_of(strides: Sequence[int]) -> Layout:
 remembered_layout_of = functools.lru_cache(maxsize=4096)(layout_of)
 
 
-def order_of(layout: Layout) -> Order | None:
-    if None in layout:
+def order_of(layout: Layout | None) -> Order | None:
+    if layout is None or None in layout:
         return None
     return tuple(layout.index(inside) for inside in reversed(range(len(layout))))
 

@@ -10,13 +10,13 @@ from typing import TypeVar
 import torch
 from torch.nn import Module
 
-from foldnorm._attributes import can_reach_kernels
 from foldnorm._patching import formulas, layouts
 from foldnorm._patching.calls import Call
 from foldnorm._patching.cases import Case
 from foldnorm._patching.guards import NO_INPUT, Check, Guards
 from foldnorm._patching.matcher import Trace, Unproven, match
 from foldnorm._patching.modes import set_modes
+from foldnorm._patching.observers import can_reach_kernels
 from foldnorm._patching.stand_in import Run, Supposed
 
 _Result = TypeVar("_Result")
@@ -24,6 +24,10 @@ _Result = TypeVar("_Result")
 
 class FailsError(Exception):
     """The module itself raises in this case, with this error's cause."""
+
+
+class NoThreadError(RuntimeError):
+    """Python is shutting down, or the process has as many threads as it may."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,10 @@ def in_new_thread(work: Callable[[], _Result]) -> _Result:
 
     thread = threading.Thread(target=target, name="foldnorm proof", daemon=True)
     with warnings.catch_warnings(action="ignore"):  # of cases that may never run
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError as error:
+            raise NoThreadError(f"foldnorm: a proof needs a thread: {error}") from None
         thread.join()
     if errors:
         raise errors.pop()
@@ -94,7 +101,7 @@ def derive(
         except Exception as error:
             raise FailsError from error
         formula = match(result, run.gates)
-        order = layouts.order_of(layouts.layout_of(result.sample.stride()))
+        order = layouts.order_of(layouts.layout_of(result.sample.shape, result.sample.stride()))
         if order is None:
             raise Unproven("the elements of its result share memory")
         return Call(formula, run, order)

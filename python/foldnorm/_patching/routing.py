@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from foldnorm._patching.cases import Case, case_of
 from foldnorm._patching.guards import Check
-from foldnorm._patching.proofs import Proof, prove
+from foldnorm._patching.proofs import NoThreadError, Proof, prove
 
 # These two only bound the memory of a process that keeps making modules, or changing settings.
 _MOST_PROOFS_OF_A_CASE = 256
@@ -35,7 +35,10 @@ class Proofs:
                 return proof
         if case.device.type == "cuda" and _is_capturing():
             return None  # the samples of a proof would break the capture
-        proof = prove(module, self._original, case)
+        try:
+            proof = prove(module, self._original, case)
+        except NoThreadError:
+            return None
         if not proof.holds(module):  # it read something that differs between threads
             return None
         proofs.appendleft(proof)
@@ -43,7 +46,8 @@ class Proofs:
 
 
 def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    is_used: bool = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return is_used and torch.cuda.is_current_stream_capturing()
 
 
 class _Shelf:

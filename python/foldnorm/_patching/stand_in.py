@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from foldnorm._attributes import GLOBAL_HOOKS, HOOKS, PLAIN_TENSORS, can_reach_kernels
 from foldnorm._patching.guards import MODULE, Guards
 from foldnorm._patching.matcher import Symbolic, Trace, Unproven, Value
 from foldnorm._patching.matcher.algebra import Expression
 from foldnorm._patching.modes import current_modes
+from foldnorm._patching.observers import GLOBAL_HOOKS, HOOKS, PLAIN_TENSORS, can_reach_kernels
 from foldnorm._patching.watch import Watch, is_plain_object
 
 _MISSING = object()

@@ -4,6 +4,7 @@ An expression is a sum of terms, each a rational number times powers of atoms. W
 mathematics leaves a trace: in floating point, `x + 1e9 - 1e9` and `y * x / x` do something.
 """
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -180,11 +181,13 @@ def mean(of: Expression, axes: frozenset[Hashable]) -> Expression:
     return total
 
 
+@functools.lru_cache(maxsize=64)  # the patterns ask for the same few again and again
 def variance(of: Expression, axes: frozenset[Hashable]) -> Expression:
     """The biased one."""
     return mean(of**2, axes) - mean(of, axes) ** 2
 
 
+@functools.lru_cache(maxsize=64)
 def standardized(
     of: Expression, axes: frozenset[Hashable], eps: float, centered: bool
 ) -> Expression:

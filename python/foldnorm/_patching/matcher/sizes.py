@@ -27,6 +27,7 @@ class Sizes:
         self.input: Dimensions = tuple(CHANNELS if dim == 1 else (dim,) for dim in range(rank))
         self.known: dict[Hashable, int] = {}  # by dimension, and the number of groups by `GROUP`
         self._of_operands: dict[Hashable, int] = {}
+        self._lengths: dict[Dimension, Expression] = {}
         self._laid_along: dict[Hashable, Dimension] = {}
 
     def operand(self, name: str, shape: Sequence[int]) -> Dimensions:
@@ -39,7 +40,9 @@ class Sizes:
         return sum((self.placed(along[each]) if each in along else (each,) for each in axes), ())
 
     def length(self, axes: Iterable[Hashable]) -> Expression:
-        return math.prod(map(self._length, axes), start=_ONE)
+        if (axes := tuple(axes)) not in self._lengths:
+            self._lengths[axes] = math.prod(map(self._length, axes), start=_ONE)
+        return self._lengths[axes]
 
     def _length(self, axis: Hashable) -> Expression:
         if axis == MEMBER:
@@ -138,10 +141,10 @@ class Sizes:
             lambda a, b: self.resolved(a) == self.resolved(b),
             self.can_equal,
         ]
-        wanted, lengths = as_expression(size), [self.length(run) for run in runs]
+        wanted = as_expression(size)
         for test in tests:
-            for run, length in zip(runs, lengths, strict=True):
-                if test(length, wanted):
+            for run in runs:
+                if test(self.length(run), wanted):
                     return run
         raise Unproven("it reshapes a tensor as none of foldnorm's formulas does")
 
