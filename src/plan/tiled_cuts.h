@@ -62,6 +62,7 @@ class TiledCuts : Layers {
     if (!stays && pieces > kPortableCluster && forced.split != 0) return std::nullopt;
     const std::int64_t tiles =
         forced.rounds.value_or(stays ? 1 : static_cast<int>(ceil_div(piece_bytes, on_chip / 2)));
+    if (tiles > kMostSplitTiles && forced.split != 0) return std::nullopt;
     // Registers would let fewer of the largest clusters run at once than shared memory does.
     const bool is_crowded = pieces > kPortableCluster && !traffic.is_planar();
     ImageCut cut = cut_of(Step::whole, channels, ceil_div(problem.positions, pieces * tiles),

@@ -230,7 +230,7 @@ TEST(RowNormPlan, WideRowsAreReadOnce) {
     EXPECT_FALSE(make_plan(forward, kCards[0], {}).pass.geometry.split()) << width;
     EXPECT_FALSE(make_plan(backward, kCards[0], {}).pass.geometry.split()) << width;
   }
-  const RowNormBackward args = dense(4096, 16384, DType::bfloat16).backward;
+  const RowNormBackward args = dense(512, 131072, DType::bfloat16).backward;
   EXPECT_TRUE(make_plan(args, kCards[2], {}).pass.geometry.relayed) << "without clusters";
 }
 
