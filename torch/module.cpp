@@ -4,6 +4,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "call_key.h"
 #include "foldnorm/build_info.h"
 #include "foldnorm/floor.h"
 #include "fps_reader.h"
@@ -15,29 +16,49 @@ namespace {
 
 namespace py = pybind11;
 
-template <class Argument>
-using Handle = py::handle;
-
-// The pointer only brings the operator's signature.
-template <class Result, class... Arguments>
-void add_entry(py::module_& module, const char* name, Result (* /*signature*/)(Arguments...)) {
-  const auto op = find_operator<Result(Arguments...)>(c10::str("foldnorm::", name).c_str());
-  module.def(name, [op](Handle<Arguments>... given) -> py::object {
-    PlainArguments plain;
-    const std::tuple arguments{plain.read<Arguments>(given.ptr())...};
-    if (!plain.all_plain()) return py::none();
-    HANDLE_TH_ERRORS
-    return py::cast([&] {
-      const py::gil_scoped_release released;
-      return std::apply([&](const auto&... each) { return op.call(each...); }, arguments);
-    }());
-    END_HANDLE_TH_ERRORS_PYBIND
-  });
+// Functions of Python's own kind, since pybind11 takes 0.4 µs to call one.
+void add_function(py::module_& module, PyMethodDef& definition) {
+  module.add_object(definition.ml_name,
+                    py::reinterpret_steal<py::object>(PyCFunction_New(&definition, nullptr)));
 }
 
+// No two operators have one signature.
 template <class Signature>
-void add_entry(py::module_& module, const char* name) {
-  add_entry(module, name, static_cast<Signature*>(nullptr));
+class Entry;
+
+template <class Result, class... Arguments>
+class Entry<Result(Arguments...)> {
+ public:
+  static void add_to(py::module_& module, const char* name) {
+    operator_.emplace(find_operator<Result(Arguments...)>(c10::str("foldnorm::", name).c_str()));
+    // NOLINTNEXTLINE(bugprone-casting-through-void): as Python asks for this calling convention
+    static PyMethodDef definition = {
+        name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)), METH_FASTCALL};
+    add_function(module, definition);
+  }
+
+ private:
+  static PyObject* call(PyObject* /*self*/, PyObject* const* given, Py_ssize_t count) {
+    HANDLE_TH_ERRORS
+    if (count != sizeof...(Arguments)) Py_RETURN_NONE;
+    PlainArguments plain;
+    const std::tuple arguments{plain.read<Arguments>(*given++)...};
+    if (!plain.all_plain()) Py_RETURN_NONE;
+    const auto run = [&] {
+      const py::gil_scoped_release released;
+      return std::apply([](const auto&... each) { return operator_->call(each...); }, arguments);
+    };
+    return py::cast(run()).release().ptr();
+    END_HANDLE_TH_ERRORS
+  }
+
+  static inline std::optional<c10::TypedOperatorHandle<Result(Arguments...)>> operator_;
+};
+
+PyObject* call_key_or_none(PyObject* /*self*/, PyObject* x) {
+  HANDLE_TH_ERRORS
+  return py::cast(call_key(x)).release().ptr();
+  END_HANDLE_TH_ERRORS
 }
 
 template <auto kMove>
@@ -56,16 +77,18 @@ void move_tensor(const Tensor& source, const MaybeTensor& destination) {
 }  // namespace
 
 PYBIND11_MODULE(foldnorm_binding, module) {
-  add_entry<RowNormOp>(module, "row_norm");
-  add_entry<ChannelNormOp>(module, "channel_norm");
-  add_entry<GroupNormOp>(module, "group_norm");
-  add_entry<EvoNormSOp>(module, "evo_norm_s");
-  add_entry<EvoNormBOp>(module, "evo_norm_b");
-  add_entry<TanimotoOp>(module, "tanimoto");
-  add_entry<TanimotoSumsOp>(module, "tanimoto_sums");
-  add_entry<PairwiseTanimotoOp>(module, "pairwise_tanimoto");
-  add_entry<OverlapLossOp>(module, "overlap_loss");
+  Entry<RowNormOp>::add_to(module, "row_norm");
+  Entry<ChannelNormOp>::add_to(module, "channel_norm");
+  Entry<GroupNormOp>::add_to(module, "group_norm");
+  Entry<EvoNormSOp>::add_to(module, "evo_norm_s");
+  Entry<EvoNormBOp>::add_to(module, "evo_norm_b");
+  Entry<TanimotoOp>::add_to(module, "tanimoto");
+  Entry<TanimotoSumsOp>::add_to(module, "tanimoto_sums");
+  Entry<PairwiseTanimotoOp>::add_to(module, "pairwise_tanimoto");
+  Entry<OverlapLossOp>::add_to(module, "overlap_loss");
   add_fps_parser(module);
+  static PyMethodDef key = {"call_key", call_key_or_none, METH_O};
+  add_function(module, key);
   module.def("move_bytes", torch::wrap_pybind_function(move_tensor<move_bytes>));
   module.def("move_bytes_overlapping",
              torch::wrap_pybind_function(move_tensor<move_bytes_overlapping>));

@@ -11,3 +11,10 @@ def tensor_named(module: Module, name: str) -> Tensor | None:
         return parameters[name]
     buffers = module._buffers
     return buffers[name] if name in buffers else getattr(module, name)
+
+
+def weight_and_bias(module: Module) -> tuple[Tensor | None, Tensor | None]:
+    held = module._parameters
+    if "weight" in held and "bias" in held:  # spares two calls
+        return held["weight"], held["bias"]
+    return tensor_named(module, "weight"), tensor_named(module, "bias")

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from foldnorm import _build, _cache, _nested
 
@@ -74,7 +74,7 @@ register_operators._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def call(name: str, *arguments: Any) -> Any:
     """Calls an operator: directly if its arguments are plain, else through `torch.ops`."""
-    if not is_compiling():
+    if not is_dynamo_compiling():  # any other tracer's arguments are not plain
         result = getattr(_module or load(), name)(*arguments)
         if result is not None:
             return result

@@ -75,7 +75,7 @@ def _explaining_cache_errors() -> Iterator[None]:
 
 
 def compiler_flags() -> list[str]:
-    flags = ["-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-DNDEBUG"]
+    flags = ["-std=c++20", "-O2", "-fPIC", "-fno-plt", "-fvisibility=hidden", "-DNDEBUG"]
     flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     if torch.backends.openmp.is_available():  # type: ignore[no-untyped-call]
         flags.append("-fopenmp")  # at::parallel_for is a template, and serial without it

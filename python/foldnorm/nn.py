@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedParameter, is_lazy
 
-from foldnorm._attributes import tensor_named
+from foldnorm._attributes import tensor_named, weight_and_bias
 from foldnorm._patching.observers import need_pytorch
 from foldnorm._patching.quantization import quantize_like
 from foldnorm.evo_norm import (
@@ -177,7 +177,7 @@ class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on foldnorm's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = tensor_named(self, "weight"), tensor_named(self, "bias")
+        weight, bias = weight_and_bias(self)
         if need_pytorch(weight, bias):
             return super().forward(input)
         return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
@@ -215,7 +215,7 @@ class GroupNorm(torch.nn.GroupNorm):
         self.activation = made
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = tensor_named(self, "weight"), tensor_named(self, "bias")
+        weight, bias = weight_and_bias(self)
         if need_pytorch(weight, bias):
             output = super().forward(input)
             return output if self.activation is None else as_callable(self.activation)(output)
@@ -242,7 +242,7 @@ class LayerNorm2d(torch.nn.LayerNorm):
         super().__init__(num_channels, eps, affine, device=device, dtype=dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = tensor_named(self, "weight"), tensor_named(self, "bias")
+        weight, bias = weight_and_bias(self)
         if need_pytorch(weight, bias):
             return super().forward(input.movedim(1, -1)).movedim(-1, 1)
         return layer_norm_2d(input, weight, bias, self.eps)

@@ -12,8 +12,9 @@
 namespace foldnorm {
 namespace {
 
+// For what is the same in every part of it.
 plan::Card card_for(const Context& context) {
-  return plan::Forced::parse(context.forced_plan).restrict(cuda::usable_card(context));
+  return plan::Forced::parse(context.forced_plan).restrict(cuda::card(context.cuda_device));
 }
 
 template <class Args>

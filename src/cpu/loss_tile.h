@@ -54,7 +54,6 @@ class LossTile {
       if (!is_labels) {
         t = floats_at<Floats>(target_, i);
         left_out = left_out || t == ignored;
-        t = OverlapMath::as_probability<Cpu>(t);
       }
       body(i, floats_at<Floats>(row(c), i), t, left_out);
     });
@@ -73,12 +72,6 @@ class LossTile {
   static constexpr std::int64_t kElements = kLeastPositions * kMaxLossClasses;
   static constexpr float kLeftOut = -1;
 
-  static FOLDNORM_INLINE void keep_probabilities(float* values, std::int64_t count) {
-    for (std::int64_t i = 0; i < count; i += kLanes)
-      store(values, DType::float32, i,
-            OverlapMath::as_probability<Cpu>(floats_at<Floats>(values, i)));
-  }
-
   void activate() {
     const int classes = problem_.classes;
     if (problem_.activation == Activation::sigmoid) {
@@ -86,9 +79,7 @@ class LossTile {
         const auto x = floats_at<Floats>(values_, i);
         store(values_, DType::float32, i, Cpu::sigmoid(x));
       }
-    } else if (problem_.activation == Activation::none) {
-      keep_probabilities(values_, classes * pitch_);
-    } else {
+    } else if (problem_.activation == Activation::softmax) {
       for_each_vector([&](std::int64_t i) FOLDNORM_LAMBDA {
         const auto at = [&](int c) FOLDNORM_LAMBDA { return floats_at<Floats>(row(c), i); };
         Floats most = at(0);

@@ -34,12 +34,15 @@ FOLDNORM_INLINE void for_each_loss_tile(const OverlapLoss& problem, std::int64_t
 }
 
 template <Overlap kOverlap>
-Sums<3> sum_class(LossTile& tile, int c) {
+Sums<3> sum_class(const OverlapLoss& problem, LossTile& tile, int c) {
+  const bool checks_p = problem.activation == Activation::none;
+  const bool checks_t = !problem.target.is_labels;
   Sums<3, Floats> sums = {};
   tile.for_each_pair(
       c, [&](std::int64_t, const Floats& p, const Floats& t, const auto& left_out) FOLDNORM_LAMBDA {
         Sums<3, Floats> more = sums;
-        OverlapMath::add<kOverlap>(more, p, t);
+        OverlapMath::add<kOverlap>(more, checks_p ? OverlapMath::as_probability<Cpu>(p) : p,
+                                   checks_t ? OverlapMath::as_probability<Cpu>(t) : t);
         for (int k = 0; k < 3; ++k) sums.value[k] = choose(left_out, sums.value[k], more.value[k]);
       });
   return {{stdx::reduce(sums.value[0]), stdx::reduce(sums.value[1]), stdx::reduce(sums.value[2])}};
@@ -82,7 +85,7 @@ inline void overlap_loss_forward(const OverlapLossForward& args, const plan::Cpu
           if (tile.has_stray) has_stray.store(true, std::memory_order_relaxed);
           OverlapMath::with_sums_of(problem.overlap, [&](auto overlap) {
             for (int c = 0; c < problem.classes; ++c)
-              totals[c].add(sum_class<decltype(overlap)::value>(tile, c));
+              totals[c].add(sum_class<decltype(overlap)::value>(problem, tile, c));
           });
         });
         for (int c = 0; c < problem.classes; ++c)

@@ -78,13 +78,7 @@ __global__ void __maxnreg__(plan::kLossRegisters)
       const Targets<Slots, kLabels> targets(problem, codes, slots, target, position, positions);
       has_stray |= targets.has_stray;
       typename Slots::Values p;
-      load_predictions(problem, slots, input, position, p);
-      if (problem.activation == Activation::none) {
-        unrolled<Slots::V * Slots::K>([&](int i) {
-          float& each = p[i / Slots::K][i % Slots::K];
-          each = OverlapMath::as_probability<Gpu>(each);
-        });
-      }
+      load_predictions</*kChecks=*/true>(problem, slots, input, position, p);
       OverlapMath::with_sums_of(problem.overlap, [&](auto overlap) {
         unrolled<Slots::V>([&](int v) {
           if (!targets.counts(v)) return;

@@ -101,7 +101,7 @@ __device__ __forceinline__ float fold_slots(const float (&values)[K], Combine co
 }
 
 // Every thread of a warp calls this together. Empty slots get 0.
-template <class Slots>
+template <bool kChecks = false, class Slots>
 __device__ __forceinline__ void load_predictions(const OverlapLoss& problem, const Slots& slots,
                                                  const Tile& tile, int position,
                                                  typename Slots::Values& p) {
@@ -125,6 +125,8 @@ __device__ __forceinline__ void load_predictions(const OverlapLoss& problem, con
     for_all([&](int v, int k) { p[v][k] *= total[v]; });
   } else if (problem.activation == Activation::sigmoid) {
     for_all([&](int v, int k) { p[v][k] = Gpu::sigmoid(p[v][k]); });
+  } else if constexpr (kChecks) {
+    for_all([&](int v, int k) { p[v][k] = OverlapMath::as_probability<Gpu>(p[v][k]); });
   }
 }
 

@@ -68,7 +68,8 @@ from test_cuda_shared_card import check_large_problems, takes_the_whole_card
 torch.zeros(1, device="cuda")
 current, other = GreenContext.create(16, 0), GreenContext.create(8, 0)
 current.set_context()
-check_large_problems()
+with torch.autograd.set_multithreading_enabled(False):  # only this thread has that context
+    check_large_problems()
 current.pop_context()
 with torch.cuda.stream(torch.cuda.ExternalStream(other.Stream().native_handle)):
     check_large_problems()
@@ -87,11 +88,12 @@ import ctypes, torch
 from ctypes import c_int, c_size_t, c_void_p
 from every_operator import OPERATORS, make_inputs, make_operator, train_step
 
-driver, handed_out = ctypes.CDLL("libcuda.so.1"), set()
+driver, context, handed_out = ctypes.CDLL("libcuda.so.1"), c_void_p(), set()
 
 @ctypes.CFUNCTYPE(c_void_p, c_size_t, c_int, c_void_p)
 def allocate(size, device, stream):
     pointer = c_void_p()
+    driver.cuCtxSetCurrent(context)  # a new thread has none
     driver.cuMemAlloc_v2(ctypes.byref(pointer), c_size_t(max(size, 1)))
     handed_out.add(pointer.value)
     return pointer.value
@@ -101,7 +103,7 @@ addresses = [ctypes.cast(each, c_void_p).value for each in (allocate, never_free
 allocator = torch.cuda.memory._CUDAAllocator(torch._C._cuda_customAllocator(*addresses))
 torch.cuda.memory.change_current_allocator(allocator)
 torch.cuda.synchronize()
-torch.autograd.set_multithreading_enabled(False)  # another thread would have no context yet
+driver.cuCtxGetCurrent(ctypes.byref(context))
 for name in OPERATORS:
     module, inputs = make_operator(name, "cpu"), make_inputs("cpu")
     twin = make_operator(name, "cuda")
@@ -125,15 +127,12 @@ def test_pairs_where_float16_products_are_added_in_float16(shape, monkeypatch):
     check_pairwise(x, 2 + x.flip(-1))
 
 
-def test_pairs_on_a_card_without_bfloat16_tensor_cores():
+@pytest.mark.parametrize(("card", "is_narrow"), [("", True), ("ampere=0", False)])
+def test_bfloat16_pairs_are_multiplied_as_they_are_only_on_tensor_cores(card, is_narrow):
     x = torch.rand(64, 256, device="cuda", dtype=torch.bfloat16)
-    with (
-        foldnorm.plans.watch("ampere=0"),
-        torch.profiler.profile(
-            activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
-        ) as profile,
-    ):
+    with foldnorm.plans.watch(card, card):
         check_pairwise(x, 2 + x.flip(-1))
-    products = [event for event in profile.events() if event.name in ("aten::mm", "aten::bmm")]
-    assert products
-    assert not any("BFloat16" in str(event.input_dtypes) for event in products)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            foldnorm.pairwise_tanimoto(x)
+    names = {event.name for event in profile.events()}
+    assert ("aten::_to_copy" not in names) == (is_narrow and torch.cuda.is_bf16_supported(False))

@@ -73,6 +73,19 @@ def test_resampled_soft_labels_and_ignored_values_pass(problem):
     )
 
 
+def test_a_background_that_is_left_out_may_hold_anything(problem):
+    logits, mask = problem
+    p = logits.sigmoid()
+    p[:, 0], mask[:, 0] = 30, 255
+    if p.dtype == torch.float32:
+        check_loss("dice", p, mask, include_background=False)
+    else:
+        assert_accurate(
+            foldnorm.dice_loss(p, mask, include_background=False),
+            exact_loss("dice", p[:, 1:], mask[:, 1:]),
+        )
+
+
 @pytest.mark.parametrize("learns", [False, True])
 def test_a_negative_weight(loss, problem, learns):
     logits, mask = problem

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
+from foldnorm import _binding
 from foldnorm._patching import layouts
 from foldnorm._patching.guards import INPUT, Guards
 from foldnorm._patching.modes import DEVICES, Modes, current_modes
@@ -30,7 +31,7 @@ class Case(NamedTuple):
         if self.layout == layouts.CONTIGUOUS[rank]:
             has_layout = f"({x}.is_contiguous() and {x}.ndim == {rank} or {has_layout})"
         parts = [
-            f"type({x}) is {name(self.kind)} and {x}.dtype is {name(self.dtype)}",
+            f"{x}.dtype is {name(self.dtype)}",
             f"{name(torch.is_grad_enabled)}() is {self.modes[0]}",
             f"{x}.is_cpu" if self.device.type == "cpu" else f"{x}.device == {name(self.device)}",
             f"not {x}.is_nested and {x}.layout is {name(torch.strided)} and {has_layout}",
@@ -41,7 +42,17 @@ class Case(NamedTuple):
                 parts.append(f"{enabled}({device!r}) is {dtype is not None}")
                 if dtype is not None:
                     parts.append(f"{autocast_dtype}({device!r}) is {name(dtype)}")
-        return " and ".join(parts)
+        # Those parts are asked once for each key, which stands for all of them.
+        key_of, keys = _binding.load().call_key, set[int]()
+
+        def remember(x: Tensor) -> bool:
+            if (key := key_of(x)) is not None:
+                keys.add(key)
+            return True
+
+        is_known = f"{name(key_of)}({x}) in {name(keys)}"
+        in_full = " and ".join([*parts, f"{name(remember)}({x})"])
+        return f"type({x}) is {name(self.kind)} and ({is_known} or {in_full})"
 
 
 def case_of(x: Any) -> tuple[Any, ...] | None:
