@@ -31,9 +31,9 @@ class Entry<Result(Arguments...)> {
  public:
   static void add_to(py::module_& module, const char* name) {
     operator_.emplace(find_operator<Result(Arguments...)>(c10::str("foldnorm::", name).c_str()));
-    // NOLINTNEXTLINE(bugprone-casting-through-void): as Python asks for this calling convention
-    static PyMethodDef definition = {
-        name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)), METH_FASTCALL};
+    // Through a function without parameters, which no compiler warns about.
+    const auto function = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call));
+    static PyMethodDef definition = {name, function, METH_FASTCALL};
     add_function(module, definition);
   }
 

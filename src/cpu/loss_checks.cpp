@@ -21,9 +21,10 @@ template <class... Parts>
 
 std::int64_t integer_at(const LossTarget& target, std::int64_t index) {
   std::int64_t value = 0;
-  // NOLINTNEXTLINE(bugprone-signed-char-misuse): an int8 is a number
-  with_integer(target.type,
-               [&](auto type) { value = static_cast<const decltype(type)*>(target.data)[index]; });
+  with_integer(target.type, [&](auto type) {
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): an int8 is a number
+    value = static_cast<const decltype(type)*>(target.data)[index];
+  });
   return value;
 }
 

@@ -27,6 +27,8 @@ def _seed():
 
 
 def pytest_configure():
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # which share the cores
+        torch.set_num_threads(max(torch.get_num_threads() // int(workers), 1))
     foldnorm._binding.load()  # here, where its message about compiling can be seen
 
 
