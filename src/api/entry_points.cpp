@@ -21,6 +21,9 @@ template <class Args>
 auto cuda_plan(const Args& args, const Context& context, plan::Card card) {
   const plan::Forced forced = plan::Forced::parse(context.forced_plan);
   card = forced.restrict(card);
+  // PyTorch's order of additions follows the whole card, in a part of it too.
+  if constexpr (std::is_same_v<Args, ExactTanimotoForward>)
+    card.multiprocessors = cuda::card(context.cuda_device).multiprocessors;
   auto plan = plan::make_plan(args, card, forced);
   if constexpr (requires { plan.needs_whole_card(); }) {
     if (plan.needs_whole_card() && context.shares_card != nullptr && context.shares_card()) {

@@ -19,7 +19,6 @@ __global__ void __launch_bounds__(1024)
 
   Statistic total = merge_in_runs(count, blockDim.x, [&](int begin, int end) {
     Statistic run = {};
-#pragma unroll 1
     for (int first = begin + threadIdx.x; first < end; first += kInFlight * blockDim.x) {
       Statistic parts[kInFlight] = {};
 #pragma unroll

@@ -107,15 +107,11 @@ template <class MergeRun>
 __device__ __forceinline__ auto merge_in_runs(unsigned count, unsigned threads,
                                               MergeRun merge_run) {
   constexpr unsigned kRunLength = 256;  // for each thread, which adds them four at a time
-  decltype(merge_run(0U, 0U)) total = {};
-  unsigned begin = 0;
+  const unsigned length = kRunLength * threads;
+  auto total = merge_run(0U, min(length, count));
 #pragma unroll 1
-  do {
-    const unsigned end = min(begin + kRunLength * threads, count);
-    const auto run = merge_run(begin, end);
-    total = begin == 0 ? run : merge(total, run);
-    begin = end;
-  } while (begin < count);
+  for (unsigned begin = length; begin < count; begin += length) [[unlikely]]
+    total = merge(total, merge_run(begin, min(begin + length, count)));
   return total;
 }
 

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from forcing import has_clusters
 from image_oracle import FAMILIES, make_image, make_module
 from oracle import channels_last, logits_and_labels
 
@@ -144,7 +145,8 @@ def test_no_temporary_of_the_inputs_size(shape):
             _, temporary = temporary_bytes(
                 partial(torch.autograd.grad, output, leaves, gradient, retain_graph=True)
             )
-            assert temporary < x.nbytes * 0.6
+            # Without clusters, few wide rows need partial sums, up to the manual's 2.25 MiB.
+            assert temporary < max(x.nbytes * 0.6, 0 if has_clusters() else 2.25 * 2**20)
 
 
 @pytest.mark.parametrize(

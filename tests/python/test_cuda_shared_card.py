@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from image_oracle import FAMILIES, check_image
-from oracle import check_pairwise, check_rows, check_tanimoto, related_pair
+from oracle import check_pairwise, check_rows, check_tanimoto, eager_tanimoto, related_pair
 
 import foldnorm
 
@@ -43,6 +43,8 @@ def check_large_problems():
     assert not takes_the_whole_card(4, 65536)
     assert not takes_the_whole_card(40, 2**20)
     check_tanimoto(*related_pair((4, 65536), torch.float32, "cuda"))
+    x, y = related_pair((8, 2**21), torch.float32, "cuda")
+    assert torch.equal(foldnorm.tanimoto(x, y, exact=True), eager_tanimoto(x, y, 1))
     for formula in FAMILIES:
         check_image(formula, (2, 320, 64, 64), 32, torch.bfloat16, "cuda", last=True)
 

@@ -143,7 +143,7 @@ def test_a_pairwise_result_can_be_changed_before_the_backward_pass(device):
 
 
 ON_A_SMALL_STACK = """
-import threading, torch, foldnorm
+import os, threading, torch, foldnorm
 from every_operator import OPERATORS, make_inputs, make_operator, train_step
 
 def run_all():
@@ -155,7 +155,7 @@ def run_all():
     foldnorm.fingerprints.pairwise(packed)
     foldnorm.fingerprints.top_k(packed, None, 3)
     foldnorm.fingerprints.within(packed, None, 0.3)
-    print("finished")
+    print("finished", flush=True)
 
 modules = [make_operator(name, "cpu") for name in OPERATORS]
 run_all()  # PyTorch's own lazy imports need more
@@ -163,6 +163,7 @@ threading.stack_size(128 << 10)
 thread = threading.Thread(target=run_all)
 thread.start()
 thread.join()
+os._exit(0)  # PyTorch can abort if a thread that ran a backward pass ends while Python does
 """
 
 
