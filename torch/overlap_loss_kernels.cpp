@@ -145,9 +145,10 @@ std::tuple<Tensor, Tensor> loss_forward(const Tensor& input, const Tensor& targe
 
 // Channels-last if the tensor's classes are adjacent, and else contiguous.
 Tensor gradient_for(const Tensor& tensor) {
+  if (!is_surely(tensor.sym_stride(1), 1))
+    return allocate(tensor.sym_sizes(), tensor, tensor.scalar_type());
   at::DimVector order = last_dimensions(tensor, tensor.dim());
-  if (is_surely(tensor.sym_stride(1), 1))
-    std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  std::rotate(order.begin() + 1, order.begin() + 2, order.end());
   return prepared_for_writing(
       at::empty_permuted_symint(tensor.sym_sizes(), order, tensor.options()));
 }
