@@ -52,6 +52,12 @@ def pip_install(python: Path, *arguments: str, hidden: bool = False) -> bool:
     return subprocess.run(command, capture_output=hidden, check=False).returncode == 0
 
 
+def installed_torch(python: Path) -> str:
+    """As a requirement."""
+    code = "from importlib.metadata import version; print(version('torch'), end='')"
+    return "torch==" + subprocess.check_output([python, "-c", code], text=True)
+
+
 def meet(python: Path, file: Path) -> None:
     lines = [line for line in file.read_text().splitlines() if line and not line.startswith("#")]
     needed = [line for line in lines if "# optional" not in line]
@@ -64,7 +70,9 @@ def meet(python: Path, file: Path) -> None:
             "Offline, name a Python that has them: make PYTHON=..."
         )
     for each in optional:
-        if not pip_install(python, "--retries=0", "--timeout=10", each, hidden=True):
+        # Or pip would replace PyTorch with the one that the latest torchvision asks for.
+        kept = installed_torch(python)
+        if not pip_install(python, "--retries=0", "--timeout=10", each, kept, hidden=True):
             print(f"Going on without {each}, which could not be installed.")
 
 
