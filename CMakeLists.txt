@@ -28,43 +28,34 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-
 
 include(cmake/Cpu.cmake)  # first, since its longest files should start first
 
-add_library(foldnorm_plan OBJECT src/plan/cpu.cpp src/plan/forced.cpp src/plan/geometry.cpp
-            src/plan/cuts.cpp src/plan/row_norm_backward.cpp src/plan/row_norm_forward.cpp
-            src/plan/row_pass.cpp src/plan/tanimoto.cpp src/plan/column_tanimoto.cpp
-            src/plan/exact_tanimoto.cpp src/plan/overlap_loss.cpp src/plan/tile.cpp
-            src/plan/channel_norm.cpp src/plan/image_norm.cpp src/plan/image_pass.cpp
-            src/plan/image_cuts.cpp src/plan/segments.cpp src/plan/fingerprints.cpp
-            src/plan/row_norm_resident.cpp src/plan/group_rows.cpp src/plan/loss_planes.cpp)
+# A file's folder says what it is built into.
+file(GLOB plans CONFIGURE_DEPENDS src/*/plan/*.cpp)
+file(GLOB entry_points CONFIGURE_DEPENDS src/*/*.cpp)
+file(GLOB cuda_kernels CONFIGURE_DEPENDS src/*/cuda/*.cu)
+
+add_library(foldnorm_plan OBJECT ${plans})
 target_include_directories(foldnorm_plan PUBLIC include)
 
-add_library(foldnorm SHARED src/api/checks.cpp src/api/entry_points.cpp src/cpu/choose.cpp
-            src/api/image_checks.cpp src/api/fingerprint_checks.cpp)
+list(APPEND entry_points src/common/cpu/instruction_set.cpp)
+add_library(foldnorm SHARED ${entry_points})
 add_library(foldnorm::foldnorm ALIAS foldnorm)
 target_include_directories(foldnorm PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(foldnorm PUBLIC cxx_std_20)
 target_link_libraries(foldnorm PRIVATE foldnorm_plan ${FOLDNORM_CPU_TARGETS})
-# On one file, so that a change in them rebuilds no other.
-set_property(SOURCE src/api/entry_points.cpp PROPERTY COMPILE_DEFINITIONS
+# On the few files that read them, so that a change in them rebuilds no kernel.
+set_property(SOURCE ${entry_points} PROPERTY COMPILE_DEFINITIONS
+             FOLDNORM_BUILT_SETS=${FOLDNORM_BUILT_SETS}
              FOLDNORM_CUDA_VERSION="${FOLDNORM_CUDA_VERSION}"
              FOLDNORM_CUDA_ARCHITECTURES="${FOLDNORM_CUDA_BUILT_FOR}"
              FOLDNORM_WHY_NO_CUDA="${FOLDNORM_WHY_NO_CUDA}")
 
 if(FOLDNORM_CUDA_VERSION)
-  target_sources(foldnorm PRIVATE
-    src/cuda/row_norm_staged_backward.cu src/cuda/row_norm_staged_forward.cu
-    src/cuda/row_norm_direct_backward.cu src/cuda/row_norm_direct_forward.cu
-    src/cuda/row_norm_shifted_forward.cu src/cuda/row_norm_even_forward.cu
-    src/cuda/row_norm_widening_forward.cu src/cuda/row_norm_resident_forward.cu
-    src/cuda/loss_backward.cu src/cuda/loss_forward.cu src/cuda/tanimoto_columns.cu
-    src/cuda/tanimoto_exact.cu src/cuda/tanimoto_pairwise.cu src/cuda/tanimoto_query.cu
-    src/cuda/image_norm_backward.cu src/cuda/image_norm_forward.cu src/cuda/channel_norm.cu
-    src/cuda/image_norm_small.cu src/cuda/fingerprint_pairs.cu src/cuda/fingerprint_top_k.cu
-    src/cuda/image_norm_rows.cu src/cuda/loss_planes.cu
-    src/cuda/row_norm.cu src/cuda/tanimoto.cu src/cuda/floor.cu src/cuda/device.cu)
+  target_sources(foldnorm PRIVATE ${cuda_kernels})
   target_link_libraries(foldnorm PRIVATE ${CMAKE_DL_LIBS})
 else()
-  target_sources(foldnorm PRIVATE src/cuda/absent.cpp)
+  target_sources(foldnorm PRIVATE src/common/cuda/absent.cpp)
+  target_compile_definitions(foldnorm PRIVATE FOLDNORM_CPU_ONLY)
 endif()
 # CUDA's runtime is linked in and kept private, so the library loads beside any other version of it.
 target_link_options(foldnorm PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
@@ -73,5 +64,5 @@ include(cmake/Install.cmake)
 
 if(FOLDNORM_TESTS)
   enable_testing()
-  add_subdirectory(tests/cpp)
+  add_subdirectory(tests)
 endif()

@@ -47,7 +47,7 @@ sanitize: build
 	@$(NEED) requirements/test.txt
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--kernel-name kns=foldnorm $(VENV_PYTHON) -m pytest tests/python/test_cuda_*variants.py \
+			--kernel-name kns=foldnorm $(VENV_PYTHON) -m pytest tests/*/test_cuda_variants.py \
 			$(PYTEST_OPTIONS) || exit 1; \
 	done
 

@@ -8,8 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from foldnorm import _binding, timing
+from foldnorm import _binding
 from foldnorm import fingerprints as fp
+from foldnorm.cli import timing
 
 DATABASE = 2_400_000
 # An H100's mma.sync.m16n8k256 on registers alone, in pairs of 2048 bits.

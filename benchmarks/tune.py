@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 import foldnorm
-from foldnorm import timing
-from foldnorm.bench import measure, providers
-from foldnorm.bench.cases import Case
+from foldnorm.cli import timing
+from foldnorm.cli.bench import measure, providers
+from foldnorm.cli.bench.cases import Case
 
 
 def expand(grid: str) -> list[str]:

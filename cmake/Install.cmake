@@ -2,8 +2,8 @@
 
 # The headers that foldnorm/similarity.cuh is made of. They are no interface of their own.
 function(install_skeletons destination)
-  install(DIRECTORY src/cuda src/ops src/plan DESTINATION ${destination} ${ARGN}
-          FILES_MATCHING PATTERN "*.h" PATTERN "*.cuh")
+  install(DIRECTORY src/common src/tanimoto DESTINATION ${destination} ${ARGN}
+          FILES_MATCHING PATTERN "*.h" PATTERN "*.cuh" PATTERN cpu EXCLUDE)
 endfunction()
 
 if(SKBUILD)

@@ -33,7 +33,7 @@ def core_jobs(build: Path) -> list[Job]:
             if "-mavx512f" not in flags:  # of the CPU kernels' builds, AVX2 has the most code
                 jobs[source] = flags
     jobs.setdefault(
-        ROOT / "src/cuda/absent.cpp", ["-std=c++20", f"-I{ROOT}/include", f"-I{ROOT}/src"]
+        ROOT / "src/common/cuda/absent.cpp", ["-std=c++20", f"-I{ROOT}/include", f"-I{ROOT}/src"]
     )
     jobs[ROOT / "examples/cpp/main.cpp"] = ["-std=c++20", f"-I{ROOT}/include"]
     return list(jobs.items())
@@ -56,16 +56,16 @@ def cuda_jobs() -> list[Job]:
         f"-I{ROOT}/include",
         f"-I{ROOT}/src",
     ]
-    sources = [*sorted(ROOT.glob("src/cuda/*.cu")), ROOT / "include/foldnorm/similarity.cuh"]
+    sources = [*sorted(ROOT.glob("src/*/cuda/*.cu")), ROOT / "include/foldnorm/similarity.cuh"]
     return [(source, [*flags, "-Wno-pragma-once-outside-header"]) for source in sources]
 
 
 def binding_job(scratch: Path) -> Job:
     whole = scratch / "binding.cpp"
-    sources = [*sorted(ROOT.glob("torch/*.cpp")), *ROOT.glob("torch/include/foldnorm/*.h")]
+    sources = [*sorted(ROOT.glob("torch/**/*.cpp")), *ROOT.glob("torch/include/foldnorm/*.h")]
     whole.write_text("".join(f'#include "{source}"  // NOLINT\n' for source in sources))
     flags = [flag for flag in _build.compiler_flags() if flag != "-fopenmp"]
-    return whole, [*flags, f"-I{ROOT}/include", *_build.include_flags()]
+    return whole, [*flags, f"-I{ROOT}/include", f"-I{ROOT}/torch", *_build.include_flags()]
 
 
 def passes(job: Job) -> bool:
@@ -80,7 +80,7 @@ def passes(job: Job) -> bool:
     ]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     print(
-        f"clang-tidy {source.name}",
+        f"clang-tidy {source}",
         result.stdout + result.stderr if result.returncode else "",
         flush=True,
     )

@@ -4,12 +4,15 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "call_key.h"
+#include "common/call_key.h"
+#include "common/plain_arguments.h"
+#include "fingerprints/fps_reader.h"
 #include "foldnorm/build_info.h"
 #include "foldnorm/floor.h"
-#include "fps_reader.h"
-#include "operators.h"
-#include "plain_arguments.h"
+#include "image_norm/operators.h"
+#include "loss/operators.h"
+#include "row_norm/operators.h"
+#include "tanimoto/operators.h"
 
 namespace foldnorm::binding {
 namespace {

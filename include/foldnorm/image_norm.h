@@ -9,14 +9,11 @@ namespace foldnorm {
 // A group is some adjacent channels of one sample. An instance is one channel of one sample.
 enum class ImageFormula : std::uint8_t {
   group_norm,   // gate((x − group mean) / group deviation · weight + bias)
-  evo_norm_s,   // gate(x) / group spread · weight + bias
+  evo_norm_s,   // gate(x) / group spread · weight + bias, and silu is x · sigmoid(v · x)
   evo_norm_b0,  // x / max(batch deviation, v · x + instance deviation) · weight + bias
   evo_norm_b1,  // the same with (x + 1) · instance root mean square on the right
   evo_norm_b2,  // the same with instance root mean square − x
 };
-
-// silu is x · sigmoid(v · x) for evo_norm_s, and has v = 1 otherwise. gelu is the form with erf.
-enum class Gate : std::uint8_t { none, relu, silu, gelu };
 
 // Variances are biased, and eps is under the root. `none` is 1.
 enum class Spread : std::uint8_t { deviation, root_mean_square, none };

@@ -10,9 +10,9 @@
 // Each function is FOLDNORM_INLINE, and an expression for the sums reads them as `sums[i]`.
 #pragma once
 
-#include "cuda/row_pairs.cuh"
-#include "cuda/similarity_formula.cuh"
 #include "foldnorm/similarity.h"
+#include "tanimoto/cuda/row_pairs.cuh"
+#include "tanimoto/cuda/similarity_formula.cuh"
 
 namespace foldnorm {
 

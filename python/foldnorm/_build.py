@@ -44,7 +44,7 @@ def binding_path() -> Path:
     native = native_folder()
     digest = hashlib.sha256(repr((torch.version.git_version, compiler_flags())).encode())
     for source in sorted([*native.glob("binding/**/*.*"), *native.glob("include/foldnorm/*.h")]):
-        digest.update(source.name.encode() + source.read_bytes())
+        digest.update(source.relative_to(native).as_posix().encode() + source.read_bytes())
     python = f"{sys.implementation.cache_tag}{sys.abiflags}"
     name = f"torch-{torch.__version__}-{python}-{platform.machine()}-{digest.hexdigest()[:16]}"
     with _explaining_cache_errors():
@@ -91,7 +91,8 @@ def include_flags() -> list[str]:
         torch_headers / "torch/csrc/api/include",
         sysconfig.get_path("include"),
     ]
-    return [f"-I{native_folder() / 'include'}", *(f"-isystem{folder}" for folder in theirs)]
+    ours = [native_folder() / "include", native_folder() / "binding"]
+    return [*(f"-I{folder}" for folder in ours), *(f"-isystem{folder}" for folder in theirs)]
 
 
 def _link_flags() -> list[str]:
@@ -145,7 +146,7 @@ def _compile_into(target: Path) -> None:
     folder = Path(tempfile.mkdtemp(prefix="unfinished-", dir=target.parent))
     try:
         # One translation unit, since PyTorch's headers are most of the work.
-        sources = sorted(native_folder().glob("binding/*.cpp"))
+        sources = sorted(native_folder().glob("binding/**/*.cpp"))
         whole, built = folder / "binding.cpp", folder / target.name
         whole.write_text("".join(f'#include "{source}"\n' for source in sources))
         command = [*compiler, *compiler_flags(), *include_flags(), str(whole), "-o", str(built)]

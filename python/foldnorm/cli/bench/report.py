@@ -1,0 +1,76 @@
+"""Results as a table and as JSON."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from foldnorm.cli.bench.measure import MODES, Result
+from foldnorm.cli.bench.suites import TARGETS
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    """A table whose first row is its heading."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    lines = []
+    for first, *others in [rows[0], rule, *rows[1:]]:
+        cells = (cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True))
+        lines.append(f"| {first.ljust(widths[0])} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def figure(microseconds: float | None) -> str:
+    if microseconds is None:
+        return ""
+    return f"{microseconds:.{2 if microseconds < 10 else 1 if microseconds < 1000 else 0}f}"
+
+
+def _row(result: Result, mode: str, peers: Sequence[str]) -> dict[str, str]:
+    times = result.microseconds[mode]
+    ours = times.get("foldnorm")
+    row = {f"{mode}, µs": str(result.case), "foldnorm": figure(ours) or "failed"}
+    if "floor" in times:
+        row["floor"] = figure(times["floor"])
+        row["x floor"] = f"{ours / times['floor']:.3f}" if ours else ""
+        row["target"] = ""
+        target = TARGETS.get(result.case, (None, None))[MODES.index(mode)]
+        if ours and target:
+            row["target"] = f"{target} {'met' if ours <= target * times['floor'] else 'missed'}"
+    for peer in peers:
+        row[peer] = figure(times.get(peer)) or ("failed" if peer in result.failures else "")
+    if peers:
+        best = min((times[peer] for peer in peers if peer in times), default=None)
+        row["best peer / ours"] = f"{best / ours:.2f}" if best and ours else ""
+    return row
+
+
+def worst_ratio(result: Result) -> float:
+    """Of foldnorm's time to the floor's, and 0 without one."""
+    return max(
+        times.get("foldnorm", math.inf) / times["floor"] if "floor" in times else 0
+        for times in result.microseconds.values()
+    )
+
+
+def tables(results: Sequence[Result], peers: Sequence[str]) -> str:
+    parts = []
+    for mode in results[0].microseconds:
+        rows = [_row(result, mode, peers) for result in results]
+        headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+        parts.append(
+            markdown([headings, *([row[heading] for heading in headings] for row in rows)])
+        )
+    failures = [
+        f"{name} failed on {r.case}: {why}" for r in results for name, why in r.failures.items()
+    ]
+    return "\n\n".join([*parts, "\n".join(failures)]).rstrip()
+
+
+def as_json(result: Result) -> dict[str, Any]:
+    target = dict(zip(MODES, TARGETS[result.case], strict=True)) if result.case in TARGETS else None
+    return {
+        "case": str(result.case),
+        "microseconds": result.microseconds,
+        "target": target,
+        "failures": result.failures,
+    }

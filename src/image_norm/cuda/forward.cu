@@ -1,0 +1,103 @@
+#include "image_norm/cuda/launch.cuh"
+
+namespace foldnorm::cuda {
+namespace {
+
+template <class Family>
+using Math = ImageMath<Family, Gpu, ImageNormForward>;
+
+// `is_first` in its call. Testing the step instead would cost the held pieces a register.
+template <class Family, class Piece>
+__global__ void __maxnreg__(registers_for<Piece>(Math<Family>::kMaximum))
+    image_forward(const __grid_constant__ Math<Family> math,
+                  const __grid_constant__ ImageTiling tiling, Partial<Moments>* partials,
+                  bool is_first) {
+  constexpr int N = Piece::Block::kChannels;
+  const ImageNorm& problem = math.args.problem;
+  if (is_first) await_previous_kernel();
+  const typename Piece::Block block(tiling);
+  Piece piece(block, problem.input, problem.input);
+  TeamFold fold = block.enter_cluster();
+  if (tiling.step == Step::fold) let_next_kernel_start();
+  const std::int64_t first_group = block.first_group(problem.groups);
+  if (tiling.step == Step::map) await_previous_kernel();
+
+  ChannelTerms<float> terms[N];
+  GroupScale groups[N];
+  if (tiling.step == Step::map)
+    unrolled<N>([&](int j) { groups[j] = math.saved(first_group + block.group_in_layer(j)); });
+  if (tiling.step != Step::fold) block.load_parameters(math, terms);
+  if (Piece::kHolds && tiling.is_one_team) {
+    const GroupScale scale = math.scale_of(fold(piece.moments().merged()));
+    if ((block.piece | threadIdx.x) == 0) math.save(first_group, scale);
+    unrolled<N>([&](int j) { groups[j] = scale; });
+  } else if (tiling.step != Step::map) {
+    const auto moments = piece.moments();
+    if (N == 1 || tiling.merges_slot) {
+      block.template fill_table<1>([&](int) { return moments.merged(); });
+    } else {
+      block.template fill_table<N>([&](int j) { return moments[j]; });
+    }
+    if (tiling.step == Step::fold) {
+      __syncthreads();
+      partials += block.first_partial(tiling.by_group.count);
+      return fold_segments<Moments>(block.table(), tiling.by_group,
+                                    [&](int segment, int lane, const Moments& total) {
+                                      if (lane == 0) partials[segment] = {total};
+                                    });
+    }
+    block.template join<Moments>([&](int group, const Moments& total) {
+      const GroupScale scale = math.scale_of(total);
+      if (block.piece == 0) math.save(first_group + group, scale);
+      return scale;
+    });
+    unrolled<N>([&](int j) { groups[j] = block.template total<GroupScale>(j); });
+  }
+
+  unrolled<N>([&](int j) { terms[j] = math.in_group(terms[j], groups[j]); });
+  piece.template map<Family::kHasGate>(
+      problem.gate, math.args.output,
+      [&](auto gate, int j, float x, float /*grad*/) {
+        return Family::template output<Gpu, decltype(gate)::value>(terms[j], x);
+      },
+      [](int /*j*/, float /*x*/, float output) { return output; });
+}
+
+template <class Family>
+struct SaveStatistics {
+  Math<Family> math;
+
+  __device__ void operator()(int job, std::int64_t row, const Moments& total) const {
+    if (job == 0) {
+      math.save(row, math.scale_of(total));
+    } else if constexpr (Math<Family>::kMaximum) {
+      math.save_batch(static_cast<int>(row), total);
+    }
+  }
+};
+
+}  // namespace
+
+template <>
+void run(const ImageNormForward& args, const plan::ImagePlan& plan, const Context& context,
+         std::byte* workspace) {
+  if (plan.small) return run_small(args, *plan.small, plan.overlaps_caller, context);
+  if (plan.rows) return run_rows(args, *plan.rows, plan.overlaps_caller, context);
+  auto* partials = reinterpret_cast<Partial<Moments>*>(workspace);
+  with_family(args.problem.formula, [&]<class Family>(Family) {
+    const Math<Family> math(args);
+    const auto launch_pass = [&](const plan::ImagePass& pass, bool overlaps) {
+      with_piece<false>(
+          pass, args.problem.input.dtype, overlaps, [&](auto piece, const Launch& shape) {
+            launch<image_forward<Family, typename decltype(piece)::type>>(
+                shape, context, math, pass.tiling, partials, pass.tiling.step != Step::map);
+          });
+    };
+    if (plan.first) launch_pass(*plan.first, plan.overlaps_caller);
+    launch_merge(partials, plan.merge, SaveStatistics<Family>{math}, plan.overlaps_launches,
+                 context, !plan.map);
+    if (plan.map) launch_pass(*plan.map, plan.overlaps_launches);
+  });
+}
+
+}  // namespace foldnorm::cuda

@@ -1,0 +1,160 @@
+#include <atomic>
+
+#include "loss/cpu/diagnosis.h"
+#include "loss/cpu/tile.h"
+
+namespace foldnorm::cpu::FOLDNORM_ISA {
+
+// Calls body(sample, piece, its positions).
+template <class Body>
+void for_each_loss_piece(const OverlapLoss& problem, const plan::CpuPlan& plan,
+                         ParallelFor parallel_for, const Body& body) {
+  const std::int64_t length =
+      round_up(ceil_div(problem.positions, plan.pieces), LossTile::most_positions(problem.classes));
+  share_out(parallel_for, problem.samples * plan.pieces, length * problem.classes,
+            [&](Range tasks) {
+              for (std::int64_t task = tasks.begin; task < tasks.end; ++task) {
+                body(task / plan.pieces, task % plan.pieces,
+                     run_of(task % plan.pieces, length, problem.positions));
+              }
+            });
+}
+
+template <class Body>
+FOLDNORM_INLINE void for_each_loss_tile(const OverlapLoss& problem, std::int64_t sample,
+                                        Range positions, Body body) {
+  const LabelCodes codes(problem);
+  const std::int64_t most = LossTile::most_positions(problem.classes);
+  for (std::int64_t first = positions.begin; first < positions.end; first += most) {
+    LossTile tile(problem, codes, sample,
+                  {first, first + most < positions.end ? first + most : positions.end});
+    body(tile);
+  }
+}
+
+template <Overlap kOverlap>
+Sums<3> sum_class(const OverlapLoss& problem, LossTile& tile, int c) {
+  const bool checks_p = problem.activation == Activation::none;
+  const bool checks_t = !problem.target.is_labels;
+  Sums<3, Floats> sums = {};
+  tile.for_each_pair(
+      c, [&](std::int64_t, const Floats& p, const Floats& t, const auto& left_out) FOLDNORM_LAMBDA {
+        Sums<3, Floats> more = sums;
+        OverlapMath::add<kOverlap>(more, checks_p ? OverlapMath::as_probability<Cpu>(p) : p,
+                                   checks_t ? OverlapMath::as_probability<Cpu>(t) : t);
+        for (int k = 0; k < 3; ++k) sums.value[k] = choose(left_out, sums.value[k], more.value[k]);
+      });
+  return {{stdx::reduce(sums.value[0]), stdx::reduce(sums.value[1]), stdx::reduce(sums.value[2])}};
+}
+
+// `partials` is [class][sample][piece]. Returns the sum of the losses.
+inline double score_sums(const OverlapLossForward& args, const Sums<3>* partials,
+                         std::int64_t pieces) {
+  const OverlapLoss& problem = args.problem;
+  const OverlapMath::Scoring scoring(problem);
+  const std::int64_t groups = OverlapMath::groups(problem);
+  const std::int64_t in_group = problem.samples / groups * pieces;
+  double total = 0;
+  for (std::int64_t group = 0; group < groups; ++group) {
+    for (int c = 0; c < problem.classes; ++c) {
+      const Sums<3> sums = total_of(partials + (c * groups + group) * in_group, in_group);
+      if (args.sums != nullptr)
+        std::memcpy(args.sums + 3 * (group * problem.classes + c), sums.value, sizeof(sums));
+      if (!scoring.has_loss(c)) continue;
+      const float loss = scoring.loss(sums, c);
+      total += loss;
+      if (problem.reduction == Reduction::none) args.loss[scoring.index_of(group, c)] = loss;
+    }
+  }
+  if (problem.reduction != Reduction::none)
+    *args.loss = static_cast<float>(total / OverlapMath::divisor(problem));
+  return total;
+}
+
+inline void overlap_loss_forward(const OverlapLossForward& args, const plan::CpuPlan& plan,
+                                 ParallelFor parallel_for, std::byte* workspace) {
+  const OverlapLoss& problem = args.problem;
+  auto* partials = reinterpret_cast<Sums<3>*>(workspace);
+  std::atomic<bool> has_stray = false;
+  for_each_loss_piece(
+      problem, plan, parallel_for, [&](std::int64_t sample, std::int64_t piece, Range positions) {
+        WideSums<3> totals[kMaxLossClasses];
+        std::memset(totals, 0, problem.classes * sizeof(WideSums<3>));
+        for_each_loss_tile(problem, sample, positions, [&](LossTile& tile) {
+          if (tile.has_stray) has_stray.store(true, std::memory_order_relaxed);
+          OverlapMath::with_sums_of(problem.overlap, [&](auto overlap) {
+            for (int c = 0; c < problem.classes; ++c)
+              totals[c].add(sum_class<decltype(overlap)::value>(problem, tile, c));
+          });
+        });
+        for (int c = 0; c < problem.classes; ++c)
+          partials[(c * problem.samples + sample) * plan.pieces + piece] = totals[c].rounded();
+      });
+  if (has_stray.load(std::memory_order_relaxed)) check_labels(problem);
+  if (is_nan(static_cast<float>(score_sums(args, partials, plan.pieces)))) check_values(problem);
+}
+
+// Replaces the predictions with the gradient. What is left out gets 0, even if it is NaN.
+inline void differentiate_tile(const OverlapLossBackward& args, const OverlapMath::Slopes* slopes,
+                               LossTile& tile) {
+  const int classes = args.problem.classes;
+  const auto replace = [&](auto gradient) FOLDNORM_LAMBDA {
+    for (int c = 0; c < classes; ++c) {
+      tile.for_each_pair(c, [&, slope = slopes[c]](std::int64_t i, const Floats& p, const Floats& t,
+                                                   const auto& left_out) FOLDNORM_LAMBDA {
+        store(tile.row(c), DType::float32, i, Floats(gradient(slope, i, p, t, left_out)));
+      });
+    }
+  };
+  const Activation activation = args.by_target ? Activation::none : args.problem.activation;
+  if (activation != Activation::softmax) {
+    return replace([&](auto slope, auto, const Floats& p, const Floats& t, const auto& left_out)
+                       FOLDNORM_LAMBDA {
+                         Floats gradient = args.by_target ? slope.by(t, p) : slope.by(p, t);
+                         if (activation == Activation::sigmoid) gradient *= p * (1 - p);
+                         return choose(left_out, Floats(0), gradient);
+                       });
+  }
+
+  float means[LossTile::kMostPositions] = {};
+  for (int c = 0; c < classes; ++c) {
+    tile.for_each_pair(c, [&, slope = slopes[c]](std::int64_t i, const Floats& p, const Floats& t,
+                                                 const auto& left_out) FOLDNORM_LAMBDA {
+      const Floats term = choose(left_out, Floats(0), Floats(p * slope.by(p, t)));
+      store(means, DType::float32, i, Floats(floats_at<Floats>(means, i) + term));
+    });
+  }
+  replace([&](auto slope, std::int64_t i, const Floats& p, const Floats& t, const auto& left_out)
+              FOLDNORM_LAMBDA {
+                // An element that is left out still moves the others at its position.
+                const auto mean = floats_at<Floats>(means, i);
+                const Floats gradient = p * (choose(left_out, Floats(0), slope.by(p, t)) - mean);
+                return choose(left_out && mean == 0, Floats(0), gradient);
+              });
+}
+
+inline void overlap_loss_backward(const OverlapLossBackward& args, const plan::CpuPlan& plan,
+                                  ParallelFor parallel_for, std::byte* /*workspace*/) {
+  const OverlapLoss& problem = args.problem;
+  for_each_loss_piece(problem, plan, parallel_for,
+                      [&](std::int64_t sample, std::int64_t, Range positions) {
+                        OverlapMath::Slopes slopes[kMaxLossClasses];
+                        for (int c = 0; c < problem.classes; ++c)
+                          slopes[c] = OverlapMath::slopes(args, sample, c);
+                        for_each_loss_tile(problem, sample, positions, [&](LossTile& tile) {
+                          differentiate_tile(args, slopes, tile);
+                          for (int c = 0; c < problem.classes; ++c)
+                            write_run(args.gradient.data, args.gradient.dtype,
+                                      tile.run_in(args.gradient, c), tile.row(c));
+                        });
+                      });
+}
+
+}  // namespace foldnorm::cpu::FOLDNORM_ISA
+
+namespace foldnorm::cpu {
+
+FOLDNORM_DEFINE_CPU_KERNEL(OverlapLossForward, overlap_loss_forward)
+FOLDNORM_DEFINE_CPU_KERNEL(OverlapLossBackward, overlap_loss_backward)
+
+}  // namespace foldnorm::cpu

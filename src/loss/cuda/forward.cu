@@ -1,0 +1,189 @@
+#include "common/cuda/merge_rows.cuh"
+#include "common/cuda/segments.cuh"
+#include "loss/cuda/planes.h"
+#include "loss/cuda/tiles.cuh"
+
+namespace foldnorm::cuda {
+namespace {
+
+using Statistic = OverlapMath::Statistic<>;
+
+// Adds up `values` over the lanes of a warp that are a multiple of `lanes` apart, and calls
+// take(index, total) in one of them for each. At every step a lane keeps half of its values and
+// gives the others away, so that all steps together take about one shuffle a value.
+template <int kDistance, int N, class Take>
+__device__ __forceinline__ void fold_and_scatter(const float (&values)[N], int lanes, int first,
+                                                 int count, Take take) {
+  if constexpr (kDistance > 0) {
+    if (kDistance >= lanes) {
+      constexpr int kHalf = (N + 1) / 2;
+      const bool upper = (threadIdx.x & kDistance) != 0;
+      float kept[kHalf];
+      unrolled<kHalf>([&](int i) {
+        const float high = i + kHalf < N ? values[(i + kHalf) % N] : 0;
+        kept[i] = (upper ? high : values[i]) +
+                  __shfl_xor_sync(kAllLanes, upper ? values[i] : high, kDistance);
+      });
+      return fold_and_scatter<kDistance / 2>(kept, lanes, upper ? first + kHalf : first,
+                                             upper ? count - kHalf : min(count, kHalf), take);
+    }
+  }
+  unrolled<N>([&](int i) {
+    if (i < count) take(first + i, values[i]);
+  });
+}
+
+// Calls take(class, the block's sums) in one thread for each class.
+template <class Slots, class Take>
+__device__ __forceinline__ void fold_block(const Slots& slots, const Statistic (&sums)[Slots::K],
+                                           int classes, Take take) {
+  constexpr int kValues = 3 * Slots::K;
+  float values[kValues];
+  unrolled<kValues>([&](int i) { values[i] = sums[i / 3].value[i % 3]; });
+  auto* shared = reinterpret_cast<float*>(shared_memory());
+  const int for_warp = kValues * slots.lanes;
+  fold_and_scatter<kWarp / 2>(values, slots.lanes, 0, kValues, [&](int index, float total) {
+    shared[threadIdx.x / kWarp * for_warp + index * slots.lanes + slots.lane] = total;
+  });
+  __syncthreads();
+  for (int c = threadIdx.x; c < classes; c += blockDim.x) {
+    const float* first = shared + 3 * (c - slots.lane) + slots.lane;
+    Statistic total = {};
+    unrolled<plan::kMaxLossThreads / kWarp>([&](int warp) {
+      if (warp * kWarp >= blockDim.x) return;
+      unrolled<3>([&](int i) { total.value[i] += first[warp * for_warp + i * slots.lanes]; });
+    });
+    take(c, total);
+  }
+}
+
+// `partials` is [group][class][block of that group].
+template <int kVariant, bool kLabels>
+__global__ void __maxnreg__(plan::kLossRegisters)
+    loss_forward(const __grid_constant__ OverlapLoss problem,
+                 const __grid_constant__ LossTiling tiling, const LabelCodes codes,
+                 float4* partials) {
+  using Slots = LossSlots<kVariant, kLabels>;
+  await_previous_kernel();
+  let_next_kernel_start();
+  const LossStream stream(problem, tiling);
+  const Slots slots(problem.classes, tiling.lanes);
+  Statistic sums[Slots::K] = {};
+  bool has_stray = false;
+
+  stream.for_each_tile([&](const Tile& input, const Tile& target, unsigned, int positions) {
+#pragma unroll 1
+    for (int round = 0; round < positions; round += Slots::V * slots.position_step) {
+      const int position = round + slots.first_position;
+      const Targets<Slots, kLabels> targets(problem, codes, slots, target, position, positions);
+      has_stray |= targets.has_stray;
+      typename Slots::Values p;
+      load_predictions</*kChecks=*/true>(problem, slots, input, position, p);
+      OverlapMath::with_sums_of(problem.overlap, [&](auto overlap) {
+        unrolled<Slots::V>([&](int v) {
+          if (!targets.counts(v)) return;
+          unrolled<Slots::K>([&](int k) {
+            if (!targets.counts(v, k)) return;
+            const float t = targets.t(v, k);
+            OverlapMath::add<decltype(overlap)::value>(
+                sums[k], p[v][k], kLabels ? t : OverlapMath::as_probability<Gpu>(t));
+          });
+        });
+      });
+    }
+  });
+
+  const bool is_spoiled = __syncthreads_or(has_stray) != 0;  // and the stages are free
+  fold_block(slots, sums, problem.classes, [&](int c, Statistic total) {
+    if (is_spoiled) total.value[OverlapMath::kMismatch] = NAN;
+    const std::int64_t row = std::int64_t{stream.sample} * problem.classes + c;
+    partials[problem.batch ? std::int64_t{c} * gridDim.x + blockIdx.x
+                           : row * tiling.pieces + stream.piece] = to_slot(total);
+  });
+}
+
+struct Score {
+  OverlapMath::Scoring scoring;
+  float* sums;
+  float* losses;      // if they are the result
+  float4* to_reduce;  // otherwise
+
+  __device__ void operator()(std::int64_t row, const Statistic& total) const {
+    const std::int64_t group = row / scoring.classes();
+    const int c = static_cast<int>(row - group * scoring.classes());
+    const float loss = scoring.has_loss(c) ? scoring.loss(total, c) : 0;
+    if (to_reduce != nullptr) {
+      to_reduce[row] = {loss, 0, 0, 0};
+    } else if (scoring.has_loss(c)) {
+      losses[scoring.index_of(group, c)] = loss;
+    }
+    if (sums != nullptr) unrolled<3>([&](int i) { sums[3 * row + i] = total.value[i]; });
+  }
+};
+
+struct Reduce {
+  float* loss;
+  float divisor;
+
+  __device__ void operator()(std::int64_t /*row*/, const Sums<1>& total) const {
+    *loss = total.value[0] / divisor;
+  }
+};
+
+// Both merges in one block, which saves a small problem a launch.
+__global__ void __launch_bounds__(plan::kMaxLossThreads)
+    score_and_reduce(const float4* partials, const __grid_constant__ Segments by_row,
+                     const __grid_constant__ Segments all_rows, Score score, Reduce reduce) {
+  score.to_reduce = slots_at(0);
+  await_previous_kernel();
+  fold_segments<Statistic>(partials, by_row, [&](int row, int lane, const Statistic& total) {
+    if (lane == 0) score(row, total);
+  });
+  __syncthreads();
+  fold_segments<Sums<1>>(slots_at(0), all_rows, [&](int row, int lane, const Sums<1>& total) {
+    if (lane == 0) reduce(row, total);
+  });
+}
+
+}  // namespace
+
+template <>
+void run(const OverlapLossForward& args, const plan::LossPlan& plan, const Context& context,
+         std::byte* workspace) {
+  const OverlapLoss& problem = args.problem;
+  auto* partials = reinterpret_cast<float4*>(workspace);
+  if (plan.planes) {
+    fold_planes(problem, plan, partials, context);
+  } else {
+    with_loss_kernel(problem, plan, [&](auto index, auto labels) {
+      launch<loss_forward<decltype(index)::value, decltype(labels)::value>>(
+          loss_launch(problem, plan), context, problem, plan.tiling, LabelCodes(problem), partials);
+    });
+  }
+
+  const std::int64_t groups = OverlapMath::groups(problem);
+  const bool reduces = problem.reduction != Reduction::none;
+  auto* losses = reduces ? reinterpret_cast<float4*>(workspace + plan.partials_bytes) : nullptr;
+  const Score score = {OverlapMath::Scoring(problem), args.sums, args.loss, losses};
+  const Reduce reduce = {args.loss, OverlapMath::divisor(problem)};
+  const std::int64_t rows = groups * problem.classes;
+  const auto count = static_cast<int>(problem.samples / groups * plan.pieces());
+  if (plan.merges_once) {
+    constexpr int kThreads = plan::kMaxLossThreads;
+    const auto few = static_cast<int>(rows);
+    return launch<score_and_reduce>({.grid = dim3(1),
+                                     .block = dim3(kThreads),
+                                     .shared_bytes = few * plan::kStatisticBytes,
+                                     .overlaps = plan.overlaps_launches},
+                                    context, static_cast<const float4*>(partials),
+                                    Segments::of(few, count, 1, kThreads),
+                                    Segments::of(1, few, 1, kThreads), score, reduce);
+  }
+  launch_merge_rows<Statistic>(partials, rows, count, score, plan.overlaps_launches, context,
+                               !reduces);
+  if (reduces)
+    launch_merge_rows<Sums<1>>(losses, 1, static_cast<int>(rows), reduce, plan.overlaps_launches,
+                               context);
+}
+
+}  // namespace foldnorm::cuda

@@ -1,0 +1,64 @@
+// The public functions of the losses, and the checks of their arguments.
+#include "common/entry_points.h"
+#include "loss/plan/plan.h"
+
+namespace foldnorm::api {
+namespace {
+
+void check_adjacent(const char* name, const OverlapLoss& problem, const Strides& strides) {
+  if (problem.classes > 1 && problem.positions > 1 && strides[1] != 1 && strides[2] != 1)
+    refuse("the classes or the positions of " + std::string(name) + " must be adjacent");
+}
+
+Shape check_loss(const OverlapLoss& problem) {
+  const int least_classes =
+      problem.include_background && problem.activation != Activation::softmax ? 1 : 2;
+  if (problem.classes < least_classes || problem.classes > kMaxLossClasses) {
+    refuse("classes is " + std::to_string(problem.classes) + ", but must be from " +
+           std::to_string(least_classes) + " to " + std::to_string(kMaxLossClasses));
+  }
+  if (problem.samples < 1 || problem.positions < 1) refuse("a loss needs samples and positions");
+  const Shape shape(problem.samples, problem.positions);
+  shape.check_needed("input", problem.input);
+  check_adjacent("input", problem, problem.input.strides);
+
+  const LossTarget& target = problem.target;
+  shape.need("target", target.data);
+  check_strides("target", target.strides);
+  if (reinterpret_cast<std::uintptr_t>(target.data) % size_of(target.type) != 0)
+    refuse("target is not aligned to its elements");
+  if (!target.is_labels) {
+    check_adjacent("target", problem, target.strides);
+  } else if (is_floating(target.type) || (problem.positions > 1 && target.strides[2] != 1)) {
+    refuse("labels must be adjacent integers");
+  }
+  return shape;
+}
+
+}  // namespace
+
+template <>
+bool has_work(const OverlapLossForward& args) {
+  check_loss(args.problem).need("loss", args.loss);
+  return true;
+}
+
+template <>
+bool has_work(const OverlapLossBackward& args) {
+  const Shape shape = check_loss(args.problem);
+  shape.need("sums", args.sums);
+  shape.need("grad_loss", args.grad_loss);
+  shape.check_needed("gradient", args.gradient);
+  check_adjacent("gradient", args.problem, args.gradient.strides);
+  if (args.by_target && args.problem.target.is_labels) refuse("labels have no gradient");
+  return true;
+}
+
+}  // namespace foldnorm::api
+
+namespace foldnorm {
+
+FOLDNORM_DEFINE_OPERATOR(OverlapLossForward)
+FOLDNORM_DEFINE_OPERATOR(OverlapLossBackward)
+
+}  // namespace foldnorm

@@ -1,0 +1,71 @@
+#include "row_norm/cuda/pipelined_rows.cuh"
+
+namespace foldnorm::cuda {
+namespace {
+
+template <class Math, class AnyStager>
+class StagedForward {
+ public:
+  using Args = RowNormForward;
+  using Statistic = typename Math::Statistic;
+  using Stager = AnyStager;
+  using Slice = typename Stager::Slice;
+  static constexpr int kInputs = 2;
+  static constexpr int kEarlyInputs = 2;
+  static constexpr bool kRelays = false;
+
+  static __device__ __forceinline__ const ConstRows& input(const Args& args, int i) {
+    return i == 0 ? args.input : args.residual;
+  }
+
+  __device__ __forceinline__ StagedForward(const Args& args, const StagedStep& step,
+                                           const Slice& slice, const Stager& stager,
+                                           float inverse_width)
+      : args_(args), step_(step), slice_(slice), stager_(stager), inverse_width_(inverse_width) {
+    load_parameter(slice, args.weight, offset_of_weight(args), kNoWeight, gain_);
+    load_parameter(slice, args.bias, kNoBias, kNoBias, bias_);
+  }
+
+  __device__ __forceinline__ void look_ahead(std::int64_t /*row*/) {}
+
+  __device__ __forceinline__ void load(std::int64_t row, char* stage) {
+    stager_.read(args_.input, row, step_.pass.staging.inputs[0], stage,
+                 [&](int i, float value) { x_[i] = value; });
+    if (args_.residual.data == nullptr) return;
+    stager_.read(args_.residual, row, step_.pass.staging.inputs[1], stage,
+                 [&](int i, float value) { x_[i] += value; });
+    stager_.round(args_.sum.dtype, x_);
+    stager_.write(args_.sum, row, x_);
+  }
+
+  __device__ __forceinline__ Statistic fold() const { return fold_slice<Math>(slice_, x_); }
+
+  __device__ __forceinline__ void map(std::int64_t row, const Statistic& total, char* /*stage*/) {
+    const RowScale scale = Math::scale(total, inverse_width_, args_.eps);
+    unrolled<Slice::kElements>(
+        [&](int i) { x_[i] = multiply_add(Math::normalize(x_[i], scale), gain_[i], bias_[i]); });
+    stager_.write(args_.output, row, x_);
+    if (slice_.first == 0 && row < args_.rows) Math::save(args_, row, scale);
+  }
+
+  __device__ __forceinline__ void finish(unsigned /*piece*/) {}
+
+ private:
+  const Args& args_;
+  const StagedStep& step_;
+  const Slice& slice_;
+  const Stager& stager_;
+  float inverse_width_;
+  float gain_[Slice::kElements];
+  float bias_[Slice::kElements];
+  float x_[Slice::kElements];
+};
+
+}  // namespace
+
+void launch_staged(const RowNormForward& args, const StagedStep& step, const Context& context) {
+  launch_staged_rows<StagedForward, plan::kStagedForward, plan::kRaggedForward>(args, step,
+                                                                                context);
+}
+
+}  // namespace foldnorm::cuda

@@ -1,0 +1,98 @@
+#include "row_norm/cuda/kernels.h"
+#include "row_norm/cuda/register_rows.cuh"
+
+namespace foldnorm::cuda {
+namespace {
+
+template <int kIndex, bool kSingles>
+constexpr plan::Variant kVariantOf =
+    (kSingles ? plan::kSinglesVariants.data() : plan::kDirectForward.data())[kIndex];
+
+template <DType D, int K, int kLanes, int N>
+__device__ __forceinline__ void add_residual(const RowNormForward& args,
+                                             const DirectRow<D, K, kLanes>& row,
+                                             Pack<D, N> (&input)[K]) {
+  Pack<D, N> residual[K];
+  row.load(args.residual, residual);
+  row.store(args.sum, [&](int k) {
+    float sum[N];
+    input[k].for_each(0, [&](int j, float value) { sum[j] = value + residual[k][j]; });
+    input[k] = Pack<D, N>::round(sum);
+    return input[k];
+  });
+}
+
+// What leaves room for the variant's blocks. The largest needs a few more to hold float32
+// parameters beside a 16-bit row, and below sm_90.
+template <DType D, DType P>
+constexpr int registers_for(plan::Variant variant) {
+#if __CUDA_ARCH__ >= 900
+  const bool tight = kSizeOf<P> > kSizeOf<D>;
+#else
+  const bool tight = kSizeOf<D> == 2;
+#endif
+  const int even_share = 65536 / (variant.max_threads * variant.blocks);
+  return std::min(even_share + (tight && variant.holds == 4 && variant.blocks > 1 ? 8 : 0), 255);
+}
+
+template <class Math, DType D, DType P, int kIndex, bool kSingles>
+__global__ void __maxnreg__((registers_for<D, P>(kVariantOf<kIndex, kSingles>)))
+    direct_forward(const __grid_constant__ RowNormForward args, int packs, float inverse_width,
+                   bool usual) {
+  constexpr plan::Variant kVariant = kVariantOf<kIndex, kSingles>;
+  constexpr int K = kVariant.holds;
+  constexpr int kLanes = kSingles ? plan::lanes_of_singles(kVariant) : 0;
+  constexpr int N = DirectRow<D, K, kLanes>::N;
+  const DirectRow<D, K, kLanes> row(args.rows, args.width, packs, blockIdx.x);
+  await_previous_kernel();
+  Pack<D, N> input[K];
+  row.load(args.input, input);
+  if (args.residual.data != nullptr) [[unlikely]]
+    add_residual(args, row, input);
+  const DirectParameter<P, D, K, kVariant.preloads, kLanes> weight(row, args.weight);
+  const DirectParameter<P, D, K, kVariant.preloads, kLanes> bias(row, args.bias);
+  TeamFold fold(shared_memory(), gridDim.y);
+
+  float x[K * N];
+  unrolled<K>([&](int k) { input[k].unpack(x + k * N); });
+  const RowScale scale = Math::scale(fold(fold_slice<Math>(row, x)), inverse_width, args.eps);
+  if constexpr (kSizeOf<P> > kSizeOf<D> && !kVariant.preloads && N > 1) unpack_again(input, x);
+
+  const auto map = [&](auto affine) {
+    row.store(args.output, [&](int k) {
+      float y[N];
+      unrolled<N>([&](int j) { y[j] = Math::normalize(x[k * N + j], scale); });
+      affine(k, y);
+      return Pack<D, N>::round(y);
+    });
+  };
+  if (usual) {  // a tenth fewer instructions
+    map([&](int k, float* y) {
+      const auto weights = weight[k];
+      const auto biases = Math::kCentered ? bias[k] : decltype(weights)::filled(kNoBias);
+      unrolled<N>([&](int j) { y[j] = multiply_add(y[j], weights[j], biases[j]); });
+    });
+  } else {
+    const float offset = offset_of_weight(args);
+    map([&](int k, float* y) {
+      const auto weights = weight.or_else(k, kNoWeight);
+      const auto biases = bias.or_else(k, kNoBias);
+      unrolled<N>([&](int j) { y[j] = multiply_add(y[j], weights[j] + offset, biases[j]); });
+    });
+  }
+  if (row.first == 0 && row.is_real) Math::save(args, row.index, scale);
+}
+
+}  // namespace
+
+void launch_direct(const RowNormForward& args, const plan::RowPass& pass, const Context& context) {
+  with_packs_or_singles<plan::kDirectForward.size()>(
+      args, pass, [&](auto math, auto data, auto parameters, auto index, auto singles) {
+        launch<direct_forward<decltype(math), decltype(data)::value, decltype(parameters)::value,
+                              decltype(index)::value, decltype(singles)::value>>(
+            direct_launch(pass), context, args, pass.geometry.packs, inverse_of(args.width),
+            has_usual_parameters(args));
+      });
+}
+
+}  // namespace foldnorm::cuda

@@ -1,0 +1,109 @@
+// The maths of LayerNorm and RMSNorm. V is a float or a CPU vector of floats.
+#pragma once
+
+#include "common/statistics.h"
+#include "foldnorm/row_norm.h"
+
+namespace foldnorm {
+
+template <class Args>
+FOLDNORM_INLINE float offset_of_weight(const Args& args) {
+  return args.weight.data != nullptr ? args.weight_offset : 0.0F;
+}
+
+// Whether the parameters are those that a module has by default.
+FOLDNORM_INLINE bool has_usual_parameters(const RowNormForward& args) {
+  return args.weight.data != nullptr && args.weight_offset == 0 &&
+         (args.bias.data != nullptr) == (args.norm == Norm::layer);
+}
+
+struct RowScale {
+  float mean;
+  float rstd;
+};
+
+FOLDNORM_INLINE float rstd_of(float squares, float inverse_width, float eps) {
+  return inverse_sqrt(nan_if_infinite(multiply_add(squares, inverse_width, eps)));
+}
+
+template <Norm kNorm>
+struct RowNorm {
+  static constexpr bool kCentered = kNorm == Norm::layer;
+  using Statistic = std::conditional_t<kCentered, Moments, Sums<1>>;
+
+  // With z the normalized input and g = grad_output * scale: Σgz, and Σg if centered.
+  static constexpr int kGradientSums = kCentered ? 2 : 1;
+  template <class V = float>
+  using GradientSums = Sums<kGradientSums, V>;
+
+  static FOLDNORM_INLINE Statistic statistic_of(float element) {
+    if constexpr (kCentered) {
+      return {1, element, 0};
+    } else {
+      return {element * element};
+    }
+  }
+
+  static FOLDNORM_INLINE RowScale scale(const Statistic& row, float inverse_width, float eps) {
+    if constexpr (kCentered) {
+      return {row.mean, rstd_of(row.squared_deviations, inverse_width, eps)};
+    } else {
+      return {0, rstd_of(row.value[0], inverse_width, eps)};
+    }
+  }
+
+  template <class Args>
+  static FOLDNORM_INLINE void save(const Args& args, std::int64_t row, RowScale scale) {
+    if (kCentered && args.mean != nullptr) args.mean[row] = scale.mean;
+    if (args.rstd != nullptr) args.rstd[row] = scale.rstd;
+  }
+
+  static FOLDNORM_INLINE RowScale saved(const RowNormBackward& args, std::int64_t row) {
+    return {kCentered ? args.mean[row] : 0.0F, args.rstd[row]};
+  }
+
+  template <class V>
+  static FOLDNORM_INLINE V normalize(const V& x, RowScale scale) {
+    if constexpr (kCentered) {
+      return (x - scale.mean) * scale.rstd;
+    } else {
+      return x * scale.rstd;
+    }
+  }
+
+  template <class V>
+  static FOLDNORM_INLINE void add_gradient(GradientSums<V>& sums, const V& z, const V& g) {
+    sums.value[0] = multiply_add(g, z, sums.value[0]);
+    if constexpr (kCentered) sums.value[1] += g;
+  }
+
+  template <class V>
+  static FOLDNORM_INLINE V input_gradient(const V& z, const V& g, const GradientSums<>& row,
+                                          float inverse_width, float rstd) {
+    const V slope = -row.value[0] * inverse_width;
+    if constexpr (kCentered) {
+      return multiply_add<V>(z, slope, g - row.value[1] * inverse_width) * rstd;
+    } else {
+      return multiply_add(z, slope, g) * rstd;
+    }
+  }
+};
+
+template <class Body>
+void with_norm(Norm norm, Body&& body) {
+  if (norm == Norm::layer) {
+    body(RowNorm<Norm::layer>{});
+  } else {
+    body(RowNorm<Norm::rms>{});
+  }
+}
+
+FOLDNORM_INLINE bool wants_input_gradient(const RowNormBackward& args) {
+  return args.grad_input.data != nullptr || args.grad_residual.data != nullptr;
+}
+
+FOLDNORM_INLINE int parameter_gradients(const RowNormBackward& args) {
+  return (args.grad_weight.data != nullptr ? 1 : 0) + (args.grad_bias.data != nullptr ? 1 : 0);
+}
+
+}  // namespace foldnorm

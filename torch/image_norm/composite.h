@@ -1,0 +1,117 @@
+// The image norms in ordinary ATen operators: for float64, other devices, torch.func, activations
+// that are not fused, and forward and higher derivatives.
+#pragma once
+
+#include "foldnorm/image_norm.h"
+#include "image_norm/operators.h"
+
+namespace foldnorm::binding {
+
+struct ImageOptions {
+  ImageFormula formula;
+  Gate gate = Gate::none;
+  Spread spread = Spread::deviation;
+  bool training = true;
+  std::int64_t groups = 0;  // 0: one for each channel
+
+  [[nodiscard]] std::array<std::int64_t, 5> as_list() const {
+    return {static_cast<int>(formula), static_cast<int>(gate), static_cast<int>(spread),
+            training ? 1 : 0, groups};
+  }
+
+  static ImageOptions from_list(at::IntArrayRef list) {
+    TORCH_CHECK(list.size() == 5, "foldnorm: options is ", list, ", but must have 5 values");
+    return {checked_option("formula", list[0], ImageFormula::evo_norm_b2),
+            checked_option("gate", list[1], Gate::gelu),
+            checked_option("spread", list[2], Spread::none), list[3] != 0, list[4]};
+  }
+
+  [[nodiscard]] c10::SymInt groups_of(const Tensor& input) const {
+    return groups == 0 ? input.sym_size(1) : c10::SymInt(groups);
+  }
+};
+
+struct ImageOperands {
+  Tensor input;
+  MaybeTensor weight;
+  MaybeTensor bias;
+  MaybeTensor v;
+};
+
+class CompositeImageNorm {
+ public:
+  CompositeImageNorm(const ImageOperands& operands, const ImageOptions& options, double eps)
+      : operands_(operands), options_(options), eps_(eps), x_(in_groups(operands.input)) {}
+
+  // Biased, for each channel.
+  [[nodiscard]] Tensor batch_variance() const {
+    return nan_if_overflowed(centered({0, 3}).square().mean(at::IntArrayRef{0, 3}));
+  }
+
+  // `floor` is the batch's deviation, for the B formulas. `gated` replaces the gate of evo_norm_s.
+  [[nodiscard]] Tensor output(const MaybeTensor& floor, const MaybeTensor& gated = {}) const {
+    Tensor result;
+    if (options_.formula == ImageFormula::group_norm) {
+      const Tensor deviations = centered({2, 3});
+      result = gate(affine(deviations / root_mean_square(deviations)));
+    } else if (options_.formula == ImageFormula::evo_norm_s) {
+      result = present(gated) ? in_groups(*gated) : gate(x_);
+      if (options_.spread != Spread::none)
+        result =
+            result / root_mean_square(options_.spread == Spread::deviation ? centered({2, 3}) : x_);
+      result = affine(result);
+    } else {
+      result = affine(x_ / at::maximum(by_channel(floor.value()), right_of_maximum()));
+    }
+    return laid_out_like(result.reshape_symint(operands_.input.sym_sizes()), operands_.input);
+  }
+
+ private:
+  // As (sample, group, channel in it, position).
+  [[nodiscard]] Tensor in_groups(const Tensor& tensor) const {
+    const c10::SymInt groups = options_.groups_of(tensor);
+    return tensor.to(working_dtype(operands_.input))
+        .reshape_symint({tensor.sym_size(0), groups,
+                         options_.groups == 0 ? 1 : tensor.sym_size(1) / groups,
+                         c10::multiply_integers(tensor.sym_sizes().slice(2))});
+  }
+
+  [[nodiscard]] Tensor by_channel(const Tensor& values) const {
+    return values.to(x_.scalar_type()).reshape_symint({x_.sym_size(1), x_.sym_size(2), 1});
+  }
+
+  [[nodiscard]] Tensor centered(at::IntArrayRef dims) const { return deviations_over(x_, dims); }
+
+  [[nodiscard]] Tensor root_mean_square(const Tensor& values) const {
+    return nan_if_overflowed(values.square().mean({2, 3}, true) + eps_).sqrt();
+  }
+
+  [[nodiscard]] Tensor times(const Tensor& values, const MaybeTensor& factor) const {
+    return present(factor) ? values * by_channel(*factor) : values;
+  }
+
+  [[nodiscard]] Tensor affine(const Tensor& values) const {
+    const Tensor scaled = times(values, operands_.weight);
+    return present(operands_.bias) ? scaled + by_channel(*operands_.bias) : scaled;
+  }
+
+  [[nodiscard]] Tensor gate(const Tensor& values) const {
+    if (options_.gate == Gate::silu) return values * times(values, operands_.v).sigmoid();
+    if (options_.gate == Gate::relu) return values.relu();
+    return options_.gate == Gate::gelu ? at::gelu(values) : values;
+  }
+
+  [[nodiscard]] Tensor right_of_maximum() const {
+    if (options_.formula == ImageFormula::evo_norm_b0)
+      return times(x_, operands_.v) + root_mean_square(centered({2, 3}));
+    if (options_.formula == ImageFormula::evo_norm_b1) return (x_ + 1) * root_mean_square(x_);
+    return root_mean_square(x_) - x_;
+  }
+
+  const ImageOperands& operands_;
+  ImageOptions options_;
+  double eps_;
+  Tensor x_;
+};
+
+}  // namespace foldnorm::binding

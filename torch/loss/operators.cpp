@@ -1,0 +1,169 @@
+// The Tanimoto and Dice losses as users call them: checks, and the choice of kernels.
+#include <ATen/Dispatch_v2.h>
+#include <torch/library.h>
+
+#include "loss/composite.h"
+
+namespace foldnorm::binding {
+namespace {
+
+bool can_hold(at::ScalarType dtype, std::int64_t value) {
+  return AT_DISPATCH_V2(dtype, "foldnorm: a target", AT_WRAP([&] {
+                          return static_cast<double>(c10::convert<scalar_t>(value)) ==
+                                 static_cast<double>(value);
+                        }),
+                        AT_EXPAND(AT_ALL_TYPES), AT_EXPAND(AT_BAREBONES_UNSIGNED_TYPES),
+                        AT_EXPAND(AT_FLOAT8_TYPES), at::kBool, at::kHalf, at::kBFloat16);
+}
+
+Tensor checked_dense_target(const Tensor& input, const Tensor& target,
+                            std::optional<std::int64_t> ignore_index) {
+  if (ignore_index) {
+    TORCH_CHECK_VALUE(
+        *ignore_index < 0 || input.sym_size(1) == 1 || input.sym_size(1) <= *ignore_index,
+        "foldnorm: ignore_index is the class ", *ignore_index,
+        ", so target must be class labels, but it has the input's shape ", input.sym_sizes());
+    TORCH_CHECK_VALUE(can_hold(target.scalar_type(), *ignore_index), "foldnorm: ignore_index is ",
+                      *ignore_index, ", but target has the input's shape and the dtype ",
+                      target.scalar_type(),
+                      ", which cannot hold that value, so nothing would be ignored");
+  }
+  // The kernels read every other dtype as it is.
+  const bool is_odd =
+      target.is_floating_point() ? target.element_size() == 1 : target.scalar_type() == at::kUInt64;
+  return is_odd ? target.to(at::kFloat) : target;
+}
+
+// With the input's shape, or labels without a dimension for the classes.
+Tensor checked_target(const Tensor& input, const Tensor& target,
+                      std::optional<std::int64_t> ignore_index) {
+  const bool has_classes = target.dim() == input.dim();
+  const bool is_dense = has_classes && target.sym_size(1) == input.sym_size(1);
+  if (is_dense && same_shape(target.sym_sizes(), input.sym_sizes()))
+    return checked_dense_target(input, target, ignore_index);
+  const c10::SymDimVector of_labels = shape_of_labels(input);
+  Tensor labels = has_classes && target.sym_size(1) == 1 ? target.squeeze(1) : target;
+  TORCH_CHECK(same_shape(labels.sym_sizes(), of_labels), "foldnorm: target has shape ",
+              target.sym_sizes(), ", but must have the input's, ", input.sym_sizes(),
+              ", or be class labels of shape ", c10::SymIntArrayRef(of_labels),
+              " with or without a 1 for the classes");
+  TORCH_CHECK(
+      input.sym_size(1) != 1, "foldnorm: input has one channel and target has shape ",
+      target.sym_sizes(),
+      ", which could be class labels or a binary mask. For a mask, pass target.unsqueeze(1). "
+      "Class labels need a channel of input for each class, and so two or more");
+  TORCH_CHECK(!labels.is_floating_point(),
+              "foldnorm: target has the shape of class labels and dtype ", labels.scalar_type(),
+              ", but labels must be integers; pass target.long()");
+  return labels;
+}
+
+// One-hot encoding turns a void label into zeros for all classes. Other libraries then leave that
+// position out under their ignore_index, and ours means the elements of that value.
+Tensor reporting_one_hot_voids(const Tensor& loss, const Tensor& target,
+                               std::int64_t ignore_index) {
+  // PyTorch has no reductions of the wider unsigned dtypes.
+  const Tensor values =
+      c10::isBarebonesUnsignedType(target.scalar_type()) ? target.to(at::kLong) : target.detach();
+  const Tensor has_ignored = (ignore_index < 0 ? values.amin() : values.amax()) == ignore_index;
+  const Tensor has_voids = (values.amax(1) == 0).any();
+  return reporting(
+      has_voids.logical_and(has_ignored.logical_not()), loss,
+      "foldnorm: target is 0 for all classes at some positions, and has no element equal to "
+      "ignore_index. To leave such void positions out, pass class labels or fill them with "
+      "ignore_index. To count them, pass no ignore_index");
+}
+
+// One for each class that has a loss.
+MaybeTensor checked_weight(const Tensor& input, const MaybeTensor& weight,
+                           bool include_background) {
+  if (!present(weight)) return std::nullopt;
+  check_real("weight", *weight);
+  check_same_device("weight", *weight, "input", input);
+  const c10::SymInt classes = input.sym_size(1);
+  const c10::SymInt scored = classes - (include_background ? 0 : 1);
+  if (weight->dim() == 0) return weight->expand_symint({scored});
+  TORCH_CHECK(
+      weight->dim() == 1 && (weight->sym_size(0) == scored || weight->sym_size(0) == classes),
+      "foldnorm: weight has shape ", weight->sym_sizes(),
+      ", but must have one value for each of the ", classes, " classes",
+      include_background ? "" : ", with or without the background");
+  return weight->sym_size(0) == scored ? *weight : weight->slice(0, 1);
+}
+
+Tensor loss_of(const Tensor& input, const Tensor& target, MaybeTensor weight, LossOptions options,
+               double eps) {
+  const bool is_wide = input.scalar_type() == at::kDouble || target.scalar_type() == at::kDouble;
+  if (weight) weight = converted(*weight, is_wide ? at::kDouble : at::kFloat);
+  if (!kernels_serve(input, weight) || is_wide || is_transformed(target) ||
+      input.sym_size(1) > kMaxLossClasses || is_surely(input.sym_numel(), 0)) {
+    return composite_loss(input, target, weight, options, eps);
+  }
+  static const auto forward = find_operator<LossForwardOp>("foldnorm::_overlap_loss_forward");
+  if (!records_gradients(weight))
+    return std::get<0>(forward.call(input, target, weight, options.as_list(), eps));
+  const Reduction wanted = std::exchange(options.reduction, Reduction::none);
+  return weighted_and_reduced(
+      std::get<0>(forward.call(input, target, std::nullopt, options.as_list(), eps)), weight,
+      wanted);
+}
+
+Tensor overlap_loss(const Tensor& given_input, const Tensor& given_target, std::string_view overlap,
+                    std::optional<std::string_view> activation,
+                    std::optional<std::int64_t> ignore_index, bool include_background,
+                    const MaybeTensor& given_weight, bool batch, double eps,
+                    std::string_view reduction) {
+  const LossOptions options = {
+      choose<Overlap>("overlap", overlap,
+                      {{"tanimoto", Overlap::tanimoto},
+                       {"tanimoto_with_complement", Overlap::tanimoto_with_complement},
+                       {"dice", Overlap::dice},
+                       {"squared_dice", Overlap::squared_dice}}),
+      !activation ? Activation::none
+                  : choose<Activation>(
+                        "activation", *activation,
+                        {{"sigmoid", Activation::sigmoid}, {"softmax", Activation::softmax}}),
+      choose<Reduction>(
+          "reduction", reduction,
+          {{"mean", Reduction::mean}, {"sum", Reduction::sum}, {"none", Reduction::none}}),
+      include_background,
+      batch,
+      ignore_index};
+  check_real("input", given_input);
+  check_real("target", given_target);
+  check_same_device("target", given_target, "input", given_input);
+  check_classes(given_input, options);
+  const Tensor input = converted(given_input, common_dtype(given_input, given_input));
+  const Tensor target = checked_target(input, given_target, ignore_index);
+  Tensor loss =
+      loss_of(input, target, checked_weight(input, given_weight, include_background), options, eps);
+  const bool may_have_voids = ignore_index && options.activation == Activation::softmax &&
+                              target.dim() == input.dim() && !is_surely(target.sym_numel(), 0);
+  return may_have_voids ? reporting_one_hot_voids(loss, target, *ignore_index) : loss;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(foldnorm, library) {
+  define_operator(
+      library,
+      "overlap_loss(Tensor input, Tensor target, str overlap, str? activation, int? ignore_index, "
+      "bool include_background, Tensor? weight, bool batch, float eps, str reduction) -> Tensor");
+  define_operator(
+      library,
+      "_overlap_loss_forward(Tensor input, Tensor target, Tensor? weight, int[] options, "
+      "float eps) -> (Tensor, Tensor)");
+  define_operator(
+      library,
+      "_overlap_loss_backward(Tensor grad, Tensor input, Tensor target, Tensor? weight, "
+      "Tensor sums, int[] options, float eps, bool by_target) -> Tensor");
+}
+
+TORCH_LIBRARY_IMPL(foldnorm, CompositeImplicitAutograd, library) {
+  library.impl("overlap_loss", overlap_loss);
+}
+TORCH_LIBRARY_IMPL(foldnorm, FuncTorchBatchedDecomposition, library) {
+  library.impl("overlap_loss", overlap_loss);
+}
+
+}  // namespace foldnorm::binding

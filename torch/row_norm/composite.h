@@ -1,0 +1,77 @@
+// The row norms in ordinary ATen operators: for float64, other devices, torch.func, and forward
+// and higher derivatives.
+#pragma once
+
+#include "row_norm/operators.h"
+
+namespace foldnorm::binding {
+
+struct RowNormSettings {
+  std::int64_t dims;
+  bool centered;
+  double eps;
+  double weight_offset;
+  bool of_channels;  // the rows run along the C of (N, C, H, W), and `dims` is 1
+
+  [[nodiscard]] Tensor rows_of(const Tensor& tensor) const {
+    return of_channels ? tensor.movedim(1, -1) : tensor;
+  }
+};
+
+struct Normalized {
+  Tensor z;
+  Tensor rstd;
+};
+
+inline Normalized composite_normalize(const Tensor& input, const RowNormSettings& settings) {
+  const at::DimVector last = last_dimensions(input, settings.dims);
+  Tensor x = input.to(working_dtype(input)).contiguous();
+  if (settings.centered) x = deviations_over(x, last);
+  const Tensor rstd = nan_if_overflowed((x * x).mean(last, true) + settings.eps).rsqrt();
+  return {x * rstd, rstd};
+}
+
+inline Tensor composite_scale(const Tensor& values, const MaybeTensor& weight, double offset) {
+  return present(weight) ? values * (weight->to(values.scalar_type()) + offset) : values;
+}
+
+inline Tensors composite_row_norm(const Tensor& input, const MaybeTensor& residual,
+                                  const MaybeTensor& weight, const MaybeTensor& bias,
+                                  const RowNormSettings& settings, at::ScalarType out_dtype) {
+  Tensor sum;
+  if (present(residual)) sum = (input + *residual).to(residual->scalar_type()).contiguous();
+  Tensor output = composite_scale(
+      composite_normalize(sum.defined() ? sum : settings.rows_of(input), settings).z, weight,
+      settings.weight_offset);
+  if (present(bias)) output = output + *bias;
+  if (settings.of_channels) output = laid_out_like(output.movedim(-1, 1), input);
+  return defined_among({output.to(out_dtype), sum});
+}
+
+struct RowNormGradients {
+  Tensor input;
+  Tensor residual;
+  Tensor weight;
+  Tensor bias;
+};
+
+// Autograd casts each gradient to its input's dtype, and drops those that nobody needs.
+inline RowNormGradients composite_row_norm_backward(const Tensor& grad_output,
+                                                    const Tensor& grad_sum, const Tensor& input,
+                                                    const MaybeTensor& weight,
+                                                    const RowNormSettings& settings) {
+  const at::DimVector last = last_dimensions(input, settings.dims);
+  const auto [z, rstd] = composite_normalize(settings.rows_of(input), settings);
+  const Tensor grad = settings.rows_of(grad_output).to(z.scalar_type());
+  const Tensor g = composite_scale(grad, weight, settings.weight_offset);
+  Tensor grad_input = g - z * (g * z).mean(last, true);
+  if (settings.centered) grad_input = grad_input - g.mean(last, true);
+  grad_input = grad_input * rstd;
+  if (grad_sum.defined()) grad_input = grad_input + grad_sum;
+  if (settings.of_channels) grad_input = grad_input.movedim(-1, 1);
+  const auto shape = z.sym_sizes().slice(input.dim() - settings.dims);
+  return {grad_input, grad_input, (grad * z).sum_to_size_symint(shape),
+          grad.sum_to_size_symint(shape)};
+}
+
+}  // namespace foldnorm::binding
