@@ -1,8 +1,8 @@
 """Times cases under many forced plans, beside the plan that foldnorm chooses. Needs a GPU.
 
-    python benchmarks/tune.py "ln 16384x4096 bfloat16" --forward "staged=0,1 packs=1,2,4"
+    python benchmarks/tune.py "ln 16384x4096 bfloat16" --forward "pipelined=0,1 packs=1,2,4"
 
-A grid is every combination of its values; `src/plan/forced.h` explains the names.
+A grid is every combination of its values; each family's `plan/forced.h` explains the names.
 """
 
 import argparse

@@ -21,7 +21,7 @@ void checked_move(const void* source, void* destination, std::size_t bytes, bool
 }  // namespace
 
 plan::Card api::card_for(const Context& context) {
-  return plan::Forced::parse(context.forced_plan).restrict(cuda::card(context.cuda_device));
+  return plan::Forced(context.forced_plan).restrict(cuda::card(context.cuda_device));
 }
 
 void api::check_workspace(Workspace workspace, std::size_t needed) {

@@ -18,7 +18,8 @@ FOLDNORM_INLINE Sums<N, V> merge(Sums<N, V> a, const Sums<N, V>& b) {
   return a;
 }
 
-// A variance from these never cancels, and the mean of equal elements is exactly that element.
+// Welford's moments. A variance from these never cancels, and the mean of equal elements is exactly
+// that element.
 struct Moments {
   float count;
   float mean;

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "common/entry_points.h"
+#include "fingerprints/plan/forced.h"
 #include "fingerprints/plan/plan.h"
 
 namespace foldnorm::api {
@@ -75,8 +76,8 @@ bool has_work(const FingerprintsWithin& args) {
 
 namespace foldnorm {
 
-FOLDNORM_DEFINE_OPERATOR(FingerprintScores)
-FOLDNORM_DEFINE_OPERATOR(FingerprintTopK)
-FOLDNORM_DEFINE_OPERATOR(FingerprintsWithin)
+FOLDNORM_DEFINE_OPERATOR(FingerprintScores, FingerprintForced)
+FOLDNORM_DEFINE_OPERATOR(FingerprintTopK, FingerprintForced)
+FOLDNORM_DEFINE_OPERATOR(FingerprintsWithin, FingerprintForced)
 
 }  // namespace foldnorm

@@ -1,5 +1,6 @@
 // The public functions of the image norms, and the checks of their arguments.
 #include "common/entry_points.h"
+#include "image_norm/plan/forced.h"
 #include "image_norm/plan/plan.h"
 
 namespace foldnorm::api {
@@ -52,7 +53,7 @@ bool has_work(const ImageNormBackward& args) {
 
 namespace foldnorm {
 
-FOLDNORM_DEFINE_OPERATOR(ImageNormForward)
-FOLDNORM_DEFINE_OPERATOR(ImageNormBackward)
+FOLDNORM_DEFINE_OPERATOR(ImageNormForward, ImageForced)
+FOLDNORM_DEFINE_OPERATOR(ImageNormBackward, ImageForced)
 
 }  // namespace foldnorm

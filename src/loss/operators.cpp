@@ -1,5 +1,6 @@
 // The public functions of the losses, and the checks of their arguments.
 #include "common/entry_points.h"
+#include "loss/plan/forced.h"
 #include "loss/plan/plan.h"
 
 namespace foldnorm::api {
@@ -58,7 +59,7 @@ bool has_work(const OverlapLossBackward& args) {
 
 namespace foldnorm {
 
-FOLDNORM_DEFINE_OPERATOR(OverlapLossForward)
-FOLDNORM_DEFINE_OPERATOR(OverlapLossBackward)
+FOLDNORM_DEFINE_OPERATOR(OverlapLossForward, LossForced)
+FOLDNORM_DEFINE_OPERATOR(OverlapLossBackward, LossForced)
 
 }  // namespace foldnorm

@@ -3,6 +3,7 @@
 
 #include "common/entry_points.h"
 #include "row_norm/plan/channel_norm.h"
+#include "row_norm/plan/forced.h"
 #include "row_norm/plan/plan.h"
 
 namespace foldnorm::api {
@@ -73,10 +74,10 @@ bool has_work(const ChannelNormBackward& args) {
 
 namespace foldnorm {
 
-FOLDNORM_DEFINE_OPERATOR(RowNormForward)
-FOLDNORM_DEFINE_OPERATOR(RowNormBackward)
-FOLDNORM_DEFINE_OPERATOR(ChannelNormForward)
-FOLDNORM_DEFINE_OPERATOR(ChannelNormBackward)
+FOLDNORM_DEFINE_OPERATOR(RowNormForward, RowForced)
+FOLDNORM_DEFINE_OPERATOR(RowNormBackward, RowForced)
+FOLDNORM_DEFINE_OPERATOR(ChannelNormForward, RowForced)
+FOLDNORM_DEFINE_OPERATOR(ChannelNormBackward, RowForced)
 
 int most_norm_channels(const Context& context) {
   if (context.cuda_device < 0) return std::numeric_limits<int>::max();

@@ -2,6 +2,7 @@
 #include "common/entry_points.h"
 #include "tanimoto/plan/columns.h"
 #include "tanimoto/plan/exact.h"
+#include "tanimoto/plan/forced.h"
 #include "tanimoto/plan/rows.h"
 
 namespace foldnorm::api {
@@ -50,8 +51,8 @@ std::optional<plan::TanimotoPlan> plan_of_similarity(const Args& args, const Con
                                                      plan::ArchitectureOn architecture_on) {
   if (!has_work(args) || context.cuda_device < 0) return std::nullopt;
   const plan::Card card = cuda::usable_card(context);
-  return cuda_plan(args, context,
-                   plan::for_architecture(card, architecture_on(context.cuda_device)));
+  return cuda_plan<plan::TanimotoForced>(
+      args, context, plan::for_architecture(card, architecture_on(context.cuda_device)));
 }
 
 }  // namespace
@@ -119,13 +120,13 @@ bool has_work(const PairwiseTanimoto& args) {
 
 namespace foldnorm {
 
-FOLDNORM_DEFINE_OPERATOR(TanimotoForward)
-FOLDNORM_DEFINE_OPERATOR(TanimotoBackward)
-FOLDNORM_DEFINE_OPERATOR(ExactTanimotoForward)
-FOLDNORM_DEFINE_OPERATOR(QueryTanimotoBackward)
-FOLDNORM_DEFINE_OPERATOR(ColumnTanimotoForward)
-FOLDNORM_DEFINE_OPERATOR(ColumnTanimotoBackward)
-FOLDNORM_DEFINE_OPERATOR(PairwiseTanimoto)
+FOLDNORM_DEFINE_OPERATOR(TanimotoForward, TanimotoForced)
+FOLDNORM_DEFINE_OPERATOR(TanimotoBackward, TanimotoForced)
+FOLDNORM_DEFINE_OPERATOR(ExactTanimotoForward, TanimotoForced)
+FOLDNORM_DEFINE_OPERATOR(QueryTanimotoBackward, TanimotoForced)
+FOLDNORM_DEFINE_OPERATOR(ColumnTanimotoForward, TanimotoForced)
+FOLDNORM_DEFINE_OPERATOR(ColumnTanimotoBackward, TanimotoForced)
+FOLDNORM_DEFINE_OPERATOR(PairwiseTanimoto, TanimotoForced)
 
 std::optional<plan::TanimotoPlan> plan::checked_plan(const TanimotoForward& args,
                                                      const Context& context,

@@ -7,13 +7,13 @@
 
 namespace foldnorm::plan {
 
-constexpr Card without_clusters(int multiprocessors, int shared_kib) {
-  Card card = {.multiprocessors = multiprocessors,
+constexpr Card without_clusters(int sms, int shared_kib) {
+  Card card = {.sms = sms,
                .shared_bytes = shared_kib << 10,
                .cache_bytes = 32 << 20,
                .runs_grid_at_once = true,
                .has_quick_bit_mma = shared_kib > 64};
-  card.resident_clusters[1] = multiprocessors;
+  card.resident_clusters[1] = sms;
   return card;
 }
 

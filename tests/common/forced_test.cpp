@@ -1,17 +1,31 @@
-#include <gtest/gtest.h>
-
 #include "common/plan/forced.h"
+
+#include <gtest/gtest.h>
 
 namespace foldnorm::plan {
 namespace {
 
+struct Table : Forced {
+  using Forced::Forced;
+
+  Choice packs = take("packs", 1, 32);
+  Choice pack = flag("pack");
+};
+
 TEST(Forced, ReadsNamesAndValues) {
-  const Forced forced = Forced::parse(" packs=2  threads=128");
+  const Table forced(" packs=2  sms=8");
+  EXPECT_NO_THROW(forced.refuse_unknown_words());
   EXPECT_EQ(forced.packs, 2);
-  EXPECT_EQ(forced.threads, 128);
-  EXPECT_FALSE(forced.teams);
-  for (const char* wrong : {"packs", "packs=", "packs=0", "packs=2x", "colour=1"}) {
-    EXPECT_THROW(Forced::parse(wrong), std::invalid_argument) << wrong;
+  EXPECT_FALSE(forced.pack);
+  EXPECT_FALSE(forced.leaves_all_free());
+  EXPECT_EQ(forced.restrict({.sms = 132}).sms, 8);
+}
+
+TEST(Forced, ALesserCardLeavesThePlanFree) { EXPECT_TRUE(Table("hopper=0").leaves_all_free()); }
+
+TEST(Forced, RefusesWhatItsTableLacks) {
+  for (const char* wrong : {"packs", "packs=", "packs=0", "packs=2x", "pack=2", "threads=64"}) {
+    EXPECT_THROW(Table(wrong).refuse_unknown_words(), std::invalid_argument) << wrong;
   }
 }
 

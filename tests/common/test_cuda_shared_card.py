@@ -21,7 +21,7 @@ def takes_the_whole_card(rows, width, card=""):
     with foldnorm.plans.watch(card, card) as plans:
         check_rows("layer", rows, width, torch.bfloat16, "cuda")
     assert len(plans) == 2
-    return any("relay=1" in plan for plan in plans)
+    return any("grid_reduction=1" in plan for plan in plans)
 
 
 @pytest.mark.parametrize("card", ["", "hopper=0", "hopper=0 shared=99"])
@@ -41,7 +41,7 @@ def test_no_width_waits_for_the_whole_card_under_torch_distributed(tmp_path, mon
 
 
 def check_large_problems():
-    """On a whole H100 they take clusters of 16, relays, and all of a block's shared memory."""
+    """On a whole H100 they take clusters of 16, grid reductions and all shared memory."""
     assert not takes_the_whole_card(4, 65536)
     assert not takes_the_whole_card(40, 2**20)
     check_tanimoto(*related_pair((4, 65536), torch.float32, "cuda"))

@@ -26,8 +26,8 @@ def test_both_sides_of_each_threshold(ragged, dtype, device):
         x = torch.ones(ROWS, width, dtype=dtype, device=device, requires_grad=True)
         with foldnorm.plans.watch() as plans:
             foldnorm.layer_norm(x, width, x[0], x[1]).backward(x.detach())
-        text = " ".join(plans).replace("even", "direct")  # which alternate from width to width
-        return re.findall(r"direct|shifted|staged|column|pieces=1\b|packs=\d+|split=1", text)
+        text = " ".join(plans).replace("full", "register")  # which alternate from width to width
+        return re.findall(r"register|unaligned|pipelined|column|pieces=1\b|packs=\d+|split=1", text)
 
     def thresholds(low, high):
         if kind_of_plan(low) == kind_of_plan(high):

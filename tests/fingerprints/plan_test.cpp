@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "common/cards.h"
-#include "common/plan/forced.h"
+#include "fingerprints/plan/forced.h"
 #include "fingerprints/plan/plan.h"
 
 namespace foldnorm::plan {

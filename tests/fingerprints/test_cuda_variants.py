@@ -17,10 +17,10 @@ pytestmark = pytest.mark.cuda
 def test_scans(size, ragged, mma):
     if mma and torch.cuda.get_device_capability()[0] not in (8, 9):
         pytest.skip("this card has no quick 1-bit MMA")
-    with foldnorm.plans.watch(f"mma={mma} teams=2 pieces=2 growth=4") as plans:
+    with foldnorm.plans.watch(f"mma={mma} groups=2 pieces=2 growth=4") as plans:
         check_all(*make_sets(41, 1203, 8 * (size - ragged), "cuda"))
     assert len(plans) == 3
-    assert_all_followed(plans, f"mma={mma}", "teams=2", "pieces=2")
+    assert_all_followed(plans, f"mma={mma}", "groups=2", "pieces=2")
 
 
 @pytest.mark.parametrize("hopper", [0, 1])
@@ -28,7 +28,7 @@ def test_scans(size, ragged, mma):
 def test_rows_of_scores_at_any_alignment(targets, hopper):
     a, b = make_sets(70, targets, 100, "cuda")
     a[3] = b[-1] = 0
-    with foldnorm.plans.watch(f"hopper={hopper} teams=3 pieces=2"):
+    with foldnorm.plans.watch(f"hopper={hopper} groups=3 pieces=2"):
         check_pairwise(a, b, 0.5)
 
 
@@ -38,14 +38,14 @@ def test_tiny_rows_are_read_within_their_bounds(size):
 
 
 @pytest.mark.parametrize("k", [1, 40, 700, 4200])
-@pytest.mark.parametrize("words", ["growth=2", "growth=5 rounds=16", "growth=64 crowded=1"])
+@pytest.mark.parametrize("words", ["growth=2", "growth=5 batch=16", "growth=64 crowded=1"])
 def test_rounds(words, k):
     with foldnorm.plans.watch(words) as plans:
         check_top_k(*make_sets(37, 25_000, 64, "cuda"), k)
     assert "samples=0" not in plans[0]
 
 
-@pytest.mark.parametrize("words", ["growth=3 rounds=50", "growth=200 crowded=1 rounds=64"])
+@pytest.mark.parametrize("words", ["growth=3 batch=50", "growth=200 crowded=1 batch=64"])
 def test_batches_leave_out_each_querys_own_row(words):
     with foldnorm.plans.watch(words) as plans:
         check_top_k(make_sets(1500, 0, 64, "cuda")[0], None, 3)

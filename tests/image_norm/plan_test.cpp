@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "common/images.h"
-#include "common/plan/forced.h"
+#include "image_norm/plan/forced.h"
 #include "image_norm/plan/plan.h"
 
 namespace foldnorm::plan {

@@ -16,20 +16,20 @@ GRAINS = {
     "along": ((20, 22), False, "grain=1x4"),
     "across": ((19, 23), True, "grain=4x1"),
     "single planes": ((19, 23), False, "grain=1x1"),
-    "single rows": ((19, 23), True, "grain=1x1 general=1"),
+    "single rows": ((19, 23), True, "grain=1x1 scalar=1"),
 }
 CUTS = {
-    "block": "held=0 split=0 channels=12 pieces=1 rounds=1",
-    "streaming block": "held=0 split=0 channels=24 pieces=1 rounds=5 stages=2",
-    "cluster": "held=0 split=0 channels=12 pieces=3 rounds=1",
-    "streaming cluster": "held=0 split=0 channels=12 pieces=2 rounds=4 stages=3",
-    "split": "held=0 held_map=0 split=1 channels=12",
-    "split stream": "held=0 held_map=0 split=1 channels=4 stages=1",
+    "block": "register_tile=0 split=0 channels=12 pieces=1 tiles=1",
+    "streaming block": "register_tile=0 split=0 channels=24 pieces=1 tiles=5 stages=2",
+    "cluster": "register_tile=0 split=0 channels=12 pieces=3 tiles=1",
+    "streaming cluster": "register_tile=0 split=0 channels=12 pieces=2 tiles=4 stages=3",
+    "split": "register_tile=0 register_map=0 split=1 channels=12",
+    "split stream": "register_tile=0 register_map=0 split=1 channels=4 stages=1",
 }
-HELD_CUTS = {
-    "block": "held=1 split=0 channels=12 pieces=1",
-    "cluster": "held=1 split=0 channels=24 pieces=3",
-    "split": "held=1 held_map=1 split=1 channels=12",
+REGISTER_CUTS = {
+    "block": "register_tile=1 split=0 channels=12 pieces=1",
+    "cluster": "register_tile=1 split=0 channels=24 pieces=3",
+    "split": "register_tile=1 register_map=1 split=1 channels=12",
 }
 DTYPES = {"gn silu": torch.float16, "S0": torch.bfloat16, "B0 eval": torch.float32}
 
@@ -42,7 +42,9 @@ def test_image_cuts(grain, cut, formula):
         needs_clusters()
     size, last, words = GRAINS[grain]
     expected, *forced = words.split()
-    with foldnorm.plans.watch(*[" ".join([CUTS[cut], "threads=64 tile=1", *forced])] * 2) as plans:
+    with foldnorm.plans.watch(
+        *[" ".join([CUTS[cut], "threads=64 tile_kib=1", *forced])] * 2
+    ) as plans:
         check_image(
             formula,
             (2, 24, *size),
@@ -56,16 +58,16 @@ def test_image_cuts(grain, cut, formula):
 
 
 @pytest.mark.parametrize("formula", DTYPES)
-@pytest.mark.parametrize("cut", HELD_CUTS)
+@pytest.mark.parametrize("cut", REGISTER_CUTS)
 @pytest.mark.parametrize("grain", ["along", "across"])
-def test_held_pieces(grain, cut, formula, dtype):
+def test_register_tiles(grain, cut, formula, dtype):
     if "cluster" in cut:
         needs_clusters()
     size, last, expected = GRAINS[grain]
-    packs = {"block": 8, "cluster": 3, "split": 5}[cut]
-    with foldnorm.plans.watch(*[f"{HELD_CUTS[cut]} packs={packs} threads=64"] * 2) as plans:
+    grains = {"block": 8, "cluster": 3, "split": 5}[cut]
+    with foldnorm.plans.watch(*[f"{REGISTER_CUTS[cut]} grains={grains} threads=64"] * 2) as plans:
         check_image(formula, (2, 24, *size), 4, dtype, "cuda", last)
-    assert_all_followed(plans, expected, *HELD_CUTS[cut].split())
+    assert_all_followed(plans, expected, *REGISTER_CUTS[cut].split())
 
 
 @pytest.mark.parametrize("formula", ["gn", "gn silu", "S0", "S2", "S1 gelu"])
@@ -88,7 +90,7 @@ def test_batch_statistics(grain, hopper):
     size, last, words = GRAINS[grain]
     expected, *forced = words.split()
     with foldnorm.plans.watch(
-        *[" ".join([f"held=0 tile=1 hopper={hopper}", *forced])] * 2
+        *[" ".join([f"register_tile=0 tile_kib=1 hopper={hopper}", *forced])] * 2
     ) as plans:
         check_image("B0", (3, 8, *size), 1, torch.bfloat16, "cuda", last)
     assert_all_followed(plans, expected, "split=1")
@@ -96,7 +98,7 @@ def test_batch_statistics(grain, hopper):
 
 @pytest.mark.parametrize("frozen", [["x"], ["weight", "bias", "v"]], ids=["input", "parameters"])
 @pytest.mark.parametrize("cut", ["cluster", "split"])
-@pytest.mark.parametrize("cuts", [CUTS, HELD_CUTS], ids=["tiled", "held"])
+@pytest.mark.parametrize("cuts", [CUTS, REGISTER_CUTS], ids=["shared", "register"])
 def test_frozen_parts(cuts, cut, frozen):
     if "cluster" in cut:
         needs_clusters()
@@ -123,7 +125,7 @@ def test_turns(last):
 )
 def test_where_results_go(size, offset, result):
     x = shifted(make_image((2, 16, *size), torch.float16, "cuda"), offset)
-    with foldnorm.plans.watch("held=0", "held=0") as plans:
+    with foldnorm.plans.watch("register_tile=0", "register_tile=0") as plans:
         check_module("S2", make_module("S2", 16, 8, x.dtype, "cuda"), x)
     assert_all_followed(plans, f"result={result}")
 
@@ -132,11 +134,11 @@ def test_where_results_go(size, offset, result):
 @pytest.mark.parametrize(
     ("size", "run", "words"),
     [
-        ((14, 14), 4, "tile=4 turns=1"),
-        ((14, 14), 4, "tile=4 threads=64 turns=3"),
-        ((6, 6), 4, "tile=64 turns=1"),
-        ((7, 7), 1, "tile=64 turns=3"),
-        ((9, 11), 1, "tile=2 threads=96 turns=1"),
+        ((14, 14), 4, "tile_kib=4 turns=1"),
+        ((14, 14), 4, "tile_kib=4 block_threads=64 turns=3"),
+        ((6, 6), 4, "tile_kib=64 turns=1"),
+        ((7, 7), 1, "tile_kib=64 turns=3"),
+        ((9, 11), 1, "tile_kib=2 block_threads=96 turns=1"),
     ],
 )
 def test_channel_tiles(size, run, words, formula, dtype):

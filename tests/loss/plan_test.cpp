@@ -1,8 +1,8 @@
 #include <gtest/gtest.h>
 
 #include "common/cards.h"
-#include "common/plan/forced.h"
 #include "common/random_plans.h"
+#include "loss/plan/forced.h"
 #include "loss/plan/plan.h"
 
 namespace foldnorm::plan {

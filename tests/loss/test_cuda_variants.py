@@ -26,7 +26,7 @@ def test_losses(held, lanes):
         strict=True,
     )
     for (layout, form), dtype, kind, (stages, rounds, ragged) in cases:
-        words = f"lanes={lanes} threads=64 rounds={rounds} stages={stages} pieces=2"
+        words = f"lanes={lanes} block_threads=64 rounds={rounds} stages={stages} pieces=2"
         tile = 64 // lanes * rounds * (8 if held <= 2 else 4 if held <= 4 else 2)
         logits, labels = logits_and_labels(
             (2, classes, (2 * stages + 1) * tile - ragged), dtype, "cuda"
@@ -44,7 +44,7 @@ def test_losses(held, lanes):
 
 @pytest.mark.parametrize(
     ("positions", "words"),
-    [(8, ""), (104, ""), (1000, "threads=64"), (5000, "threads=64 rounds=2")],
+    [(8, ""), (104, ""), (1000, "threads=64"), (5000, "threads=64 sweeps=2")],
 )
 @pytest.mark.parametrize("target_dtype", [torch.bool, torch.uint8, torch.float32, None], ids=str)
 def test_streamed_losses(positions, words, target_dtype, dtype):

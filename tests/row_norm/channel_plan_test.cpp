@@ -1,8 +1,8 @@
 #include <gtest/gtest.h>
 
 #include "common/images.h"
-#include "common/plan/forced.h"
 #include "row_norm/plan/channel_norm.h"
+#include "row_norm/plan/forced.h"
 
 namespace foldnorm::plan {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "common/cards.h"
 #include "common/plan/cpu.h"
-#include "common/plan/forced.h"
+#include "row_norm/plan/forced.h"
 #include "row_norm/plan/plan.h"
 
 namespace foldnorm::plan {
@@ -70,7 +70,7 @@ void expect_launchable(const RowPass& pass, std::int64_t rows, std::int64_t widt
   const Geometry& geometry = pass.geometry;
   const int pack = pass.pack;
   const std::int64_t covered =
-      pass.skeleton == Skeleton::shifted ? shifted_body(width, pack) : width;
+      pass.skeleton == Skeleton::unaligned ? unaligned_body(width, pack) : width;
   const std::int64_t piece = std::int64_t{geometry.packs} * geometry.threads * pack;
   EXPECT_GE(piece * geometry.pieces, covered);
   EXPECT_LT(piece * (geometry.pieces - 1), covered) << "an empty piece";
@@ -78,13 +78,12 @@ void expect_launchable(const RowPass& pass, std::int64_t rows, std::int64_t widt
   EXPECT_LE(pass.shared_bytes, card.shared_bytes);
   EXPECT_LE(geometry.cluster, card.max_cluster);
   EXPECT_GE(geometry.row_blocks, 1);
-  if (geometry.relayed) {
-    const std::int64_t together =
-        ceil_div(geometry.pieces * geometry.row_blocks, card.multiprocessors);
+  if (geometry.reduces_in_grid) {
+    const std::int64_t together = ceil_div(geometry.pieces * geometry.row_blocks, card.sms);
     EXPECT_LE(together * geometry.block_threads(), 512);
     EXPECT_LE(together * pass.shared_bytes, card.shared_bytes);
   }
-  if (pass.skeleton == Skeleton::staged || pass.skeleton == Skeleton::resident) {
+  if (pass.skeleton == Skeleton::pipelined || pass.skeleton == Skeleton::cooperative) {
     EXPECT_LE(geometry.row_blocks, 65535);
   } else {
     EXPECT_GE(geometry.row_blocks * geometry.teams, rows);
@@ -162,25 +161,25 @@ TEST(RowNormPlan, EveryVariantIsPicked) {
           << "skeleton " << static_cast<int>(skeleton) << ", variant " << i;
     }
   };
-  expect_all(kDirectForward, false, Skeleton::direct);
-  expect_all(kSinglesVariants, false, Skeleton::direct, true);
-  expect_all(kSinglesVariants, true, Skeleton::direct, true);
-  expect_all(kEvenForward, false, Skeleton::even);
+  expect_all(kRegisterForward, false, Skeleton::registers);
+  expect_all(kScalarVariants, false, Skeleton::registers, true);
+  expect_all(kScalarVariants, true, Skeleton::registers, true);
+  expect_all(kFullForward, false, Skeleton::full);
   expect_all(kWideningForward, false, Skeleton::widening);
-  expect_all(kShiftedForward, false, Skeleton::shifted);
-  expect_all({&kResidentForward, 1}, false, Skeleton::resident);
-  expect_all(kStagedForward, false, Skeleton::staged);
-  expect_all(kRaggedForward, false, Skeleton::staged, true);
-  expect_all(kDirectBackward, true, Skeleton::direct);
-  expect_all(kStagedBackward, true, Skeleton::staged);
-  expect_all(kRaggedBackward, true, Skeleton::staged, true);
+  expect_all(kUnalignedForward, false, Skeleton::unaligned);
+  expect_all({&kCooperativeForward, 1}, false, Skeleton::cooperative);
+  expect_all(kPipelinedForward, false, Skeleton::pipelined);
+  expect_all(kRaggedForward, false, Skeleton::pipelined, true);
+  expect_all(kRegisterBackward, true, Skeleton::registers);
+  expect_all(kPipelinedBackward, true, Skeleton::pipelined);
+  expect_all(kRaggedBackward, true, Skeleton::pipelined, true);
 }
 
 TEST(RowNormPlan, TheForwardCutIgnoresRowsAndAlignment) {
   const auto order_of_additions = [](const Problem& problem) {
     const RowPass pass = make_plan(problem.forward, kCards[0], {}).pass;
-    return std::tuple(pass.skeleton == Skeleton::shifted,
-                      pass.skeleton == Skeleton::direct && pass.pack == 1, pass.geometry.packs,
+    return std::tuple(pass.skeleton == Skeleton::unaligned,
+                      pass.skeleton == Skeleton::registers && pass.pack == 1, pass.geometry.packs,
                       pass.geometry.threads, pass.geometry.pieces);
   };
   for (const DType dtype : {DType::float32, DType::bfloat16}) {
@@ -202,15 +201,15 @@ TEST(RowNormPlan, TheForwardCutIgnoresRowsAndAlignment) {
 TEST(RowNormPlan, FewWideRowsSpreadOverTheCard) {
   const Geometry geometry =
       make_plan(dense(16, 16384, DType::float32).forward, kCards[0], {}).pass.geometry;
-  EXPECT_GE(geometry.row_blocks * geometry.cluster, kCards[0].multiprocessors / 2);
+  EXPECT_GE(geometry.row_blocks * geometry.cluster, kCards[0].sms / 2);
 }
 
-TEST(RowNormPlan, NoRelayAndNoOlderCardOverlapsLaunches) {
+TEST(RowNormPlan, NoGridReductionAndNoOlderCardOverlapsLaunches) {
   std::mt19937 random(2);
   for (int i = 0; i < 5000; ++i) {
     const auto check = [](const auto& args) {
       const RowPass pass = make_plan(args, kCards[0], {}).pass;
-      EXPECT_NE(pass.overlaps, pass.geometry.relayed);
+      EXPECT_NE(pass.overlaps, pass.geometry.reduces_in_grid);
       EXPECT_FALSE(make_plan(args, kCards[2], {}).pass.overlaps);
     };
     const auto [forward, backward] = random_problem(random);
@@ -222,7 +221,7 @@ TEST(RowNormPlan, NoRelayAndNoOlderCardOverlapsLaunches) {
 TEST(RowNormPlan, WideRowsAreReadOnce) {
   for (const std::int64_t width : {300'000, 1 << 20, 1 << 22}) {
     const RowNormForward args = dense(16, width, DType::float32).forward;
-    EXPECT_EQ(make_plan(args, kCards[0], {}).pass.skeleton, Skeleton::resident) << width;
+    EXPECT_EQ(make_plan(args, kCards[0], {}).pass.skeleton, Skeleton::cooperative) << width;
   }
   for (const std::int64_t width : {40'000, 131'073, 200'704, 262'143, 262'144}) {
     const auto [forward, backward] = dense(256, width, DType::bfloat16);
@@ -230,7 +229,7 @@ TEST(RowNormPlan, WideRowsAreReadOnce) {
     EXPECT_FALSE(make_plan(backward, kCards[0], {}).pass.geometry.split()) << width;
   }
   const RowNormBackward args = dense(512, 131072, DType::bfloat16).backward;
-  EXPECT_TRUE(make_plan(args, kCards[2], {}).pass.geometry.relayed) << "without clusters";
+  EXPECT_TRUE(make_plan(args, kCards[2], {}).pass.geometry.reduces_in_grid) << "without clusters";
 }
 
 TEST(RowNormPlan, FrozenParametersNeedNoWorkspace) {

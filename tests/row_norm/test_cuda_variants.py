@@ -29,13 +29,13 @@ def pack_of(dtype):
     return 16 // dtype.itemsize
 
 
-RELAY_TEAMS = {"relay": (64, 5, "relay=1"), "long_relay": (32, 37, "relay=1")}
+GRID_TEAMS = {"grid": (64, 5, "grid_reduction=1"), "long_grid": (32, 37, "grid_reduction=1")}
 REGULAR_TEAMS = {  # a power of two of warps
     "two_warps": (64, 1, IN_CLUSTER),
     "eight_warps": (256, 1, IN_CLUSTER),
     "regular_cluster": (128, 8, IN_CLUSTER),
 }
-ALL_TEAMS = TEAMS | SPLIT_TEAMS | RELAY_TEAMS | REGULAR_TEAMS
+ALL_TEAMS = TEAMS | SPLIT_TEAMS | GRID_TEAMS | REGULAR_TEAMS
 
 
 def few_rows(team):
@@ -54,22 +54,22 @@ def forced_cut(team, packs, pack):
 
 
 @pytest.mark.parametrize("team", TEAMS)
-def test_direct_forward(norm, team, dtype):
+def test_register_forward(norm, team, dtype):
     for packs, preloads in [(1, 1), (2, 1), (3, 1), (4, 1), (3, 0), (4, 0)]:
         cut, width, pieces = forced_cut(team, packs, pack_of(dtype))
         x = torch.randn(few_rows(team), width, dtype=dtype, device="cuda")
         for parameters, options in itertools.product(
             {dtype, torch.float32}, [{}, {"residual": x.flip(0), "weight_offset": 1.0}]
         ):
-            with foldnorm.plans.watch(f"{cut} preloads={preloads} even=0") as plans:
+            with foldnorm.plans.watch(f"{cut} preloads={preloads} full=0") as plans:
                 check_norm(
                     norm, x, (width,), *make_parameters(norm, width, parameters, "cuda"), **options
                 )
-            assert_followed(plans[0], "direct", pieces, f"preloads={preloads}", *cut.split())
+            assert_followed(plans[0], "register", pieces, f"preloads={preloads}", *cut.split())
 
 
 @pytest.mark.parametrize("team", TEAMS | REGULAR_TEAMS)
-def test_even_forward(norm, team, dtype):
+def test_full_forward(norm, team, dtype):
     threads, pieces, _ = ALL_TEAMS[team]
     preloading = [4] if pieces > 1 else [3, 4] if threads > 32 else [2, 3, 4]
     variants = [*((packs, 1) for packs in preloading), (3, 0), (4, 0), (8, 0)]
@@ -80,9 +80,9 @@ def test_even_forward(norm, team, dtype):
         operands = (norm, x, (width,), *make_parameters(norm, width, parameters, "cuda"))
         with foldnorm.plans.watch(cut) as plans:
             output = check_norm(*operands)[0]
-        assert_followed(plans[0], "even", f"pieces={pieces}", *cut.split())
+        assert_followed(plans[0], "full", f"pieces={pieces}", *cut.split())
         if packs <= 4:
-            with foldnorm.plans.watch(f"{cut} even=0"):
+            with foldnorm.plans.watch(f"{cut} full=0"):
                 assert torch.equal(our_norm(*operands)[0], output)
 
 
@@ -109,14 +109,14 @@ def test_widening_forward(norm, team, half):
         assert_followed(plans[0], "widening", pieces, *cut.split())
 
 
-def test_a_cut_that_no_even_kernel_has_goes_to_the_direct_one(norm):
+def test_a_cut_that_no_full_kernel_has_goes_to_the_register_one(norm):
     with foldnorm.plans.watch("packs=2 preloads=0") as plans:
         check_rows(norm, 5, 512, torch.bfloat16, "cuda")
-    assert_followed(plans[0], "direct", "packs=2")
+    assert_followed(plans[0], "register", "packs=2")
 
 
 @pytest.mark.parametrize("team", [team for team in TEAMS if team != "lane"])
-def test_shifted_forward(norm, team, dtype):
+def test_unaligned_forward(norm, team, dtype):
     for packs, parameters in itertools.product((3, 4, 8), {dtype, torch.float32}):
         cut, width, pieces = forced_cut(team, packs, pack_of(dtype))
         width += 2 * packs - 1
@@ -124,7 +124,7 @@ def test_shifted_forward(norm, team, dtype):
         weight, bias = make_parameters(norm, width, parameters, "cuda")
         frozen = ("x", "weight", "bias")  # the backward pass has other kernels
         teams = " teams=32" if team == "lanes" else ""
-        with foldnorm.plans.watch(f"{cut} shifted=1{teams}") as plans:
+        with foldnorm.plans.watch(f"{cut} unaligned=1{teams}") as plans:
             output = check_norm(norm, x, (width,), weight, bias, frozen=frozen)[0]
             moved = [None if each is None else shifted(each) for each in (weight, bias)]
             assert torch.equal(our_norm(norm, x, (width,), *moved)[0], output)
@@ -142,28 +142,28 @@ def test_shifted_forward(norm, team, dtype):
             if norm == "layer":
                 assert torch.equal(foldnorm.layer_norm_(x, width, weight, bias), output)
         assert len(plans) >= (5 if packs <= 4 else 2)
-        assert_all_followed(plans, "shifted", pieces, *cut.split())
+        assert_all_followed(plans, "unaligned", pieces, *cut.split())
 
 
 @pytest.mark.parametrize(("packs", "pieces"), [(1, 1), (1, 35), (5, 3), (16, 2)])
-def test_resident_forward(norm, packs, pieces, dtype):
+def test_cooperative_forward(norm, packs, pieces, dtype):
     frozen = ("x", "weight", "bias")  # the backward pass has other kernels
     width = (512 * pieces * packs - 171) * pack_of(dtype)
     x = padded(torch.randn(3, width, dtype=dtype, device="cuda"), 8)
     for parameters in {dtype, torch.float32}:
         weight, bias = make_parameters(norm, width, parameters, "cuda")
-        with foldnorm.plans.watch(f"relay=1 packs={packs} row_blocks=2") as plans:
+        with foldnorm.plans.watch(f"grid_reduction=1 packs={packs} row_blocks=2") as plans:
             output = check_norm(norm, x, (width,), weight, bias, frozen=frozen)[0]
             if packs == 5:
                 check_norm(norm, x, (width,), weight, weight_offset=1.0, frozen=frozen)
                 check_norm(norm, x, (width,), None, bias, frozen=frozen)
                 if norm == "layer":
                     assert torch.equal(foldnorm.layer_norm_(x.clone(), width, weight, bias), output)
-        assert_all_followed(plans, "resident", "row_blocks=2")
+        assert_all_followed(plans, "cooperative", "row_blocks=2")
 
 
 @pytest.mark.parametrize("team", TEAMS)
-def test_direct_backward(norm, team, dtype):
+def test_register_backward(norm, team, dtype):
     for (packs, lanes), parameters in itertools.product(
         [(1, 1), (2, 8), (3, 32), (4, 64)], {dtype, torch.float32}
     ):
@@ -177,11 +177,11 @@ def test_direct_backward(norm, team, dtype):
                 *make_parameters(norm, width, parameters, "cuda"),
                 residual=x.flip(0) if packs % 2 else None,
             )
-        assert_followed(plans[1], "direct", f"lanes={lanes}", pieces, *cut.split())
+        assert_followed(plans[1], "register", f"lanes={lanes}", pieces, *cut.split())
 
 
 @pytest.mark.parametrize("width", [3, 61, 101, 250, 1003, 9001])
-def test_single_elements(norm, width, dtype):
+def test_scalar_kernels(norm, width, dtype):
     if width > 8192:
         needs_clusters()
     rows = 150 if width < 128 else 37 if width < 8192 else 3
@@ -194,7 +194,7 @@ def test_single_elements(norm, width, dtype):
             (2, {"frozen": ["weight"]}),
         ],
     ):
-        with foldnorm.plans.watch("singles=1", f"singles=1 row_blocks={down}") as plans:
+        with foldnorm.plans.watch("scalar=1", f"scalar=1 row_blocks={down}") as plans:
             check_norm(
                 norm,
                 padded(x, 3, 1),
@@ -202,7 +202,7 @@ def test_single_elements(norm, width, dtype):
                 *make_parameters(norm, width, parameters, "cuda"),
                 **options,
             )
-        assert_all_followed(plans, "direct", "singles=1")
+        assert_all_followed(plans, "register", "scalar=1")
         if norm == "layer" or "frozen" not in options:  # else no parameter has a gradient
             assert_followed(plans[1], f"down={down}")
 
@@ -212,14 +212,14 @@ def test_single_elements(norm, width, dtype):
 def test_many_short_rows_are_shared_among_column_blocks(rows, packs, frozen, dtype):
     with foldnorm.plans.watch() as plans:
         check_rows("layer", rows, packs * pack_of(dtype), dtype, "cuda", frozen=frozen)
-    assert_followed(plans[1], "direct", "column")
+    assert_followed(plans[1], "register", "column")
     assert "down=1" not in plans[1].split()
 
 
-@pytest.mark.parametrize("team", TEAMS | SPLIT_TEAMS | RELAY_TEAMS)
-@pytest.mark.parametrize("staging", ["staged", "staged-general", "staged-ragged"])
-def test_staged(norm, team, staging, dtype):
-    ragged = staging == "staged-ragged"
+@pytest.mark.parametrize("team", TEAMS | SPLIT_TEAMS | GRID_TEAMS)
+@pytest.mark.parametrize("staging", ["pipelined", "pipelined-general", "pipelined-ragged"])
+def test_pipelined(norm, team, staging, dtype):
+    ragged = staging == "pipelined-ragged"
     pack = 1 if ragged else pack_of(dtype)
     held = (
         [(17, 9), (22, 14), (26, 18), (30, 22)]
@@ -228,15 +228,15 @@ def test_staged(norm, team, staging, dtype):
     )
     for stages, (forward, backward) in enumerate(held, 1):
         for direction, elements in enumerate([forward, backward]):
-            if team in RELAY_TEAMS and direction == 0:
+            if team in GRID_TEAMS and direction == 0:
                 continue
             cut, width, pieces = forced_cut(team, elements // pack, pack)
             width -= ragged and width % 2 == 0
             forced = ["", ""]
             teams, row_blocks = max(1, 64 // ALL_TEAMS[team][0]), stages % 3 + 1
             forced[direction] = (
-                f"{cut} staged=1 general={int(staging != 'staged')} stages={stages} columns=0 "
-                f"teams={teams} row_blocks={row_blocks} reversed={stages % 2}"
+                f"{cut} pipelined=1 general={int(staging != 'pipelined')} columns=0 "
+                f"stages={stages} teams={teams} row_blocks={row_blocks} reversed={stages % 2}"
             )
             rows = teams * row_blocks * stages + 1 + teams // 2  # a stage is used twice
             x = torch.randn(rows, width, dtype=dtype, device="cuda")
@@ -252,22 +252,22 @@ def test_staged(norm, team, staging, dtype):
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=["f16", "bf16"])
-def test_shifted_forward_in_four_lanes(norm, half):
+def test_unaligned_forward_in_four_lanes(norm, half):
     for width in (119, 126, 149):
         with foldnorm.plans.watch("teams=64") as plans:
             check_rows(norm, 70, width, half, "cuda")
-        assert_followed(plans[0], "shifted", "threads=4")
+        assert_followed(plans[0], "unaligned", "threads=4")
 
 
 @pytest.mark.parametrize(
     ("kernel", "width", "forced"),
     [
-        ("shifted", 9001, "packs=8 threads=64 shifted=1"),
-        ("resident", 21000, "packs=6 relay=1 row_blocks=2"),
+        ("unaligned", 9001, "packs=8 threads=64 unaligned=1"),
+        ("cooperative", 21000, "packs=6 grid_reduction=1 row_blocks=2"),
     ],
 )
 def test_hard_values_in_kernels_for_wide_rows(kernel, width, forced):
-    if kernel == "shifted":
+    if kernel == "unaligned":
         needs_clusters()
     x = torch.randn(6, width, device="cuda")
     x[0], x[1] = 0.1, torch.finfo(x.dtype).max
@@ -295,7 +295,7 @@ def test_staging_of_awkward_operands(norm, heads, width, dtype):
         lambda t: padded(t.view(7, heads * width), 5).view(7, heads, width),
     ):
         placed = [place(x.to(dtype)), place(residual)]
-        with foldnorm.plans.watch("staged=1 row_blocks=2", "row_blocks=2 columns=0") as plans:
+        with foldnorm.plans.watch("pipelined=1 row_blocks=2", "row_blocks=2 columns=0") as plans:
             check_norm(
                 norm,
                 placed[0],
@@ -305,7 +305,7 @@ def test_staging_of_awkward_operands(norm, heads, width, dtype):
                 residual=placed[1],
                 incoming=placed,
             )
-        assert [plan.startswith("staged-") for plan in plans] == [True, True]
+        assert [plan.startswith("pipelined-") for plan in plans] == [True, True]
 
 
 @pytest.mark.parametrize("width", [13, 104, 1003])
@@ -335,7 +335,7 @@ def test_as_on_a_card_without_clusters(norm, rows, width, dtype):
         check_rows(norm, rows, width, dtype, "cuda")
         check_tanimoto(*related_pair((rows, width), dtype, "cuda"))
     assert len(plans) == 4
-    assert all({"pieces=1", "split=1", "relay=1"} & set(plan.split()) for plan in plans)
+    assert all({"pieces=1", "split=1", "grid_reduction=1"} & set(plan.split()) for plan in plans)
 
 
 def test_a_frozen_parameter_costs_nothing(norm):

@@ -2,10 +2,10 @@
 #include <gtest/gtest.h>
 
 #include "common/cards.h"
-#include "common/plan/forced.h"
 #include "common/random_plans.h"
 #include "tanimoto/plan/columns.h"
 #include "tanimoto/plan/exact.h"
+#include "tanimoto/plan/forced.h"
 #include "tanimoto/plan/rows.h"
 
 namespace foldnorm::plan {
@@ -54,10 +54,9 @@ TEST_F(RandomPlans, AllColumnsHaveOneOnEveryCard) {
   }
 }
 
-TEST(ExactPlan, FollowsPyTorchOn132Multiprocessors) {
+TEST(ExactPlan, FollowsPyTorchOn132Sms) {
   const auto part_for = [](std::int64_t rows, std::int64_t width) {
-    const ExactPlan plan =
-        make_plan(ExactTanimotoForward{{rows, width}}, {.multiprocessors = 132}, {});
+    const ExactPlan plan = make_plan(ExactTanimotoForward{{rows, width}}, {.sms = 132}, {});
     return std::tuple(plan.parts[0].lanes, plan.parts[0].lines, plan.parts[0].blocks);
   };
   EXPECT_EQ(part_for(32, 200'704), std::tuple(32, 16, 17));

@@ -34,17 +34,17 @@ def test_tiled_rows(threads, teams, width, dtype):
 
 
 @pytest.mark.parametrize(
-    ("lanes", "threads", "pieces"), [(64, 1, 1), (3, 21, 1), (32, 4, 3), (7, 9, 2)]
+    ("lanes", "depth", "pieces"), [(64, 1, 1), (3, 21, 1), (32, 4, 3), (7, 9, 2)]
 )
 @pytest.mark.parametrize("run", [1, 4])
-def test_columns(lanes, threads, pieces, run, dtype):
-    words = f"lanes={lanes} threads={threads} pieces={pieces}"
+def test_columns(lanes, depth, pieces, run, dtype):
+    words = f"lanes={lanes} depth={depth} pieces={pieces}"
     x, y = (t.abs() for t in related_pair((2, 107, 20), dtype, "cuda"))
-    with foldnorm.plans.watch(*[f"{words} general={int(run == 1)}"] * 2) as plans:
+    with foldnorm.plans.watch(*[f"{words} scalar={int(run == 1)}"] * 2) as plans:
         check_tanimoto(x, y, 1)
         check_sums(x[..., :1], y, 1, frozen=["x"])
     assert_all_followed(plans, "columns", f"run={run}", *words.split())
-    with foldnorm.plans.watch(f"general={int(run == 1)}") as plans:
+    with foldnorm.plans.watch(f"scalar={int(run == 1)}") as plans:
         check_sums(x[:, :1], y, -1, frozen=["y"])  # a float32 slope beside each row
     assert_followed(plans[-1], "columns", f"run={run}")
 
@@ -56,7 +56,7 @@ def test_columns(lanes, threads, pieces, run, dtype):
 def test_exact(shape, packs, dtype):
     x, y = related_pair(shape, dtype, "cuda")
     expected = eager_tanimoto(x.float(), y.float(), 1)
-    with foldnorm.plans.watch(f"packs={packs} threads={64 * packs}") as plans:
+    with foldnorm.plans.watch(f"packs={packs} block_threads={64 * packs}") as plans:
         for first in (x, shifted(x)):
             assert torch.equal(foldnorm.tanimoto(first, y, exact=True), expected)
     assert_followed(plans[0], "exact", f"packs={packs}")
@@ -70,7 +70,7 @@ def test_narrow_columns_take_rows_together(width, together, dtype):
         assert_all_followed(plans, "columns", "run=4", f"together={together}")
 
 
-@pytest.mark.parametrize("words", ["pieces=1 threads=3", "pieces=1 threads=1", "pieces=2 lanes=8"])
+@pytest.mark.parametrize("words", ["pieces=1 depth=3", "pieces=1 depth=1", "pieces=2 lanes=8"])
 @pytest.mark.parametrize(("width", "run"), [(200, 4), (37, 1)])
 def test_a_querys_gradient_takes_one_pass(width, run, words, dtype):
     x, y = related_pair((3, 41, width), dtype, "cuda")

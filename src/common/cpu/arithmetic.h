@@ -1,4 +1,4 @@
-// The CPU's vectors as the Device of the maths in ops/.
+// The CPU's vectors as the Device of the families' formulas.
 #pragma once
 
 #include "common/cpu/simd.h"

@@ -1,4 +1,4 @@
-// The GPU as the Device of the maths in ops/.
+// The GPU as the Device of the families' formulas.
 #pragma once
 
 #include "common/cuda/pack.cuh"

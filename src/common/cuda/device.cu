@@ -18,7 +18,7 @@ void count_clusters(plan::Card& card) {
   raise_limits(reinterpret_cast<const void*>(probe), card.shared_bytes, true);
   for (int size = 2; size <= plan::kMaxCluster; ++size) {
     cudaLaunchAttribute attribute = cluster_attribute(size);
-    // All the shared memory, so that a block has its multiprocessor to itself.
+    // All the shared memory, so that a block has its SM to itself.
     const cudaLaunchConfig_t config = {
         dim3(size), dim3(plan::kWarp), static_cast<std::size_t>(card.shared_bytes),
         nullptr,    &attribute,        1};
@@ -41,7 +41,7 @@ plan::Card read_card(int device) {
   };
   const int architecture = architecture_of(reinterpret_cast<const void*>(probe), device);
   const int major = attribute(cudaDevAttrComputeCapabilityMajor);
-  plan::Card card = {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+  plan::Card card = {.sms = attribute(cudaDevAttrMultiProcessorCount),
                      .resident_threads = attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
                      .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
                      .cache_bytes = attribute(cudaDevAttrL2CacheSize),
@@ -49,7 +49,7 @@ plan::Card read_card(int device) {
                      .overlaps_launches = true,
                      .has_quick_bit_mma = major <= 9,
                      .has_bfloat16_mma = major >= 8};
-  card.resident_clusters[1] = card.multiprocessors;
+  card.resident_clusters[1] = card.sms;
   if (architecture >= 90 && attribute(cudaDevAttrClusterLaunch) != 0) count_clusters(card);
   return plan::for_architecture(card, architecture);
 }
@@ -62,7 +62,7 @@ Function* driver_function(const char* name) {
 }
 
 // Those of the stream's green context, or 0 if it has none.
-int green_multiprocessors(const Context& context) {
+int green_sms(const Context& context) {
   static auto* const context_of =
       driver_function<decltype(cuStreamGetGreenCtx)>("cuStreamGetGreenCtx");
   static auto* const resource_of =
@@ -100,10 +100,10 @@ const plan::Card& card(int device) {
 
 plan::Card usable_card(const Context& context) {
   const plan::Card& whole = card(context.cuda_device);
-  const int multiprocessors = green_multiprocessors(context);
-  if (multiprocessors == 0) return whole;
-  plan::Card part = plan::part_of(whole, multiprocessors);
-  part.runs_grid_at_once = false;  // other contexts may hold some of the same multiprocessors
+  const int sms = green_sms(context);
+  if (sms == 0) return whole;
+  plan::Card part = plan::part_of(whole, sms);
+  part.runs_grid_at_once = false;  // other contexts may hold some of the same SMs
   return part;
 }
 

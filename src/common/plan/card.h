@@ -12,17 +12,17 @@ inline constexpr int kAllBanks = 128;   // bytes of shared memory, after which i
 inline constexpr int kMaxCluster = 16;  // the hardware's limit; a card may allow less
 
 struct Card {
-  int multiprocessors = 0;
-  int resident_threads = 2048;  // on each of them
-  int shared_bytes = 0;  // the most that one block can have, and about what a multiprocessor has
-  int cache_bytes = 0;   // L2
+  int sms = 0;
+  int resident_threads = 2048;     // on each of them
+  int shared_bytes = 0;            // the most that one block can have, and about what an SM has
+  int cache_bytes = 0;             // L2
   bool runs_grid_at_once = false;  // cooperative launch
   int max_cluster = 1;             // 1: no clusters
   bool overlaps_launches = false;  // programmatic dependent launch
   bool has_quick_bit_mma = false;  // a 1-bit MMA with AND that is not emulated
   bool has_bfloat16_mma = false;
-  // By cluster size: how many run at once with one block on each multiprocessor. A cluster cannot
-  // span two groups of multiprocessors, so some sizes leave part of the card idle.
+  // By cluster size: how many run at once with one block on each SM. A cluster cannot
+  // span two groups of SMs, so some sizes leave part of the card idle.
   std::array<int, kMaxCluster + 1> resident_clusters = {};
 };
 
@@ -37,10 +37,10 @@ constexpr Card for_architecture(Card card, int architecture) {
   return card;
 }
 
-// Some multiprocessors of a card. They may lie in any of its groups, so no cluster is sure to fit.
-constexpr Card part_of(Card card, int multiprocessors) {
-  card.multiprocessors = multiprocessors;
-  card.resident_clusters = {0, multiprocessors};
+// Some SMs of a card. They may lie in any of its groups, so no cluster is sure to fit.
+constexpr Card part_of(Card card, int sms) {
+  card.sms = sms;
+  card.resident_clusters = {0, sms};
   card.max_cluster = 1;
   return card;
 }

@@ -38,8 +38,8 @@ void check(const Geometry& geometry, int max_block_threads, const Card& card) {
   require(geometry.block_threads() <= max_block_threads, "too many threads for this kernel");
   require(geometry.cluster <= card.max_cluster, "the card has no cluster of that size");
   require(geometry.cluster == 1 || geometry.threads >= kWarp, "a cluster's teams are whole warps");
-  require(!geometry.relayed || (card.runs_grid_at_once && geometry.threads >= kWarp),
-          "a relay needs whole warps, and a card that runs a grid at once");
+  require(!geometry.reduces_in_grid || (card.runs_grid_at_once && geometry.threads >= kWarp),
+          "a grid reduction needs whole warps, and a card that runs a grid at once");
   require(geometry.row_blocks * geometry.pieces <= std::numeric_limits<std::int32_t>::max(),
           "too many blocks for one grid");
 }
@@ -48,7 +48,8 @@ std::string describe(const Geometry& geometry) {
   return "packs=" + std::to_string(geometry.packs) +
          " threads=" + std::to_string(geometry.threads) +
          " teams=" + std::to_string(geometry.teams) + " pieces=" + std::to_string(geometry.pieces) +
-         " split=" + (geometry.split() ? "1" : "0") + (geometry.relayed ? " relay=1" : "") +
+         " split=" + (geometry.split() ? "1" : "0") +
+         (geometry.reduces_in_grid ? " grid_reduction=1" : "") +
          " row_blocks=" + std::to_string(geometry.row_blocks);
 }
 

@@ -16,8 +16,6 @@
 
 namespace foldnorm::plan {
 
-struct Forced;  // only the plans include it, so that a new choice rebuilds no kernel
-
 inline constexpr int kStatisticBytes = 16;  // room for any statistic, moved in one access
 
 struct Geometry {
@@ -27,11 +25,12 @@ struct Geometry {
   int pieces = 1;   // in a row
   int cluster = 1;  // `pieces` if they fold on chip, else 1
   std::int64_t row_blocks = 1;
-  bool relayed = false;  // the pieces stay on chip while their statistics meet in the workspace
+  bool reduces_in_grid =
+      false;  // the pieces stay on chip while their statistics meet in the workspace
 
   [[nodiscard]] constexpr int block_threads() const { return threads * teams; }
   [[nodiscard]] constexpr int team_warps() const { return ceil_div(threads, kWarp); }
-  [[nodiscard]] constexpr bool split() const { return pieces > cluster && !relayed; }
+  [[nodiscard]] constexpr bool split() const { return pieces > cluster && !reduces_in_grid; }
 
   // Shared memory for a team's fold: two barriers, and two sets of a statistic from every warp.
   [[nodiscard]] constexpr int fold_bytes() const {

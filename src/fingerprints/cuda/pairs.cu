@@ -27,7 +27,7 @@ struct StoreScores {
 };
 
 // A warp writes a row of scores, which lies as far into a pack in shared memory as it will at `to`.
-// The copy engine does it while the warp goes on. Ordinary stores would hold up the next MMA's
+// TMA does it while the warp goes on. Ordinary stores would hold up the next MMA's
 // loads.
 __device__ __forceinline__ void write_row(float* to, const float* from, int width, bool by_engine) {
   const int lane = threadIdx.x % kWarp;

@@ -3,7 +3,7 @@
 #include <bit>
 #include <limits>
 
-#include "common/plan/forced.h"
+#include "fingerprints/plan/forced.h"
 
 namespace foldnorm::plan {
 namespace {
@@ -14,7 +14,7 @@ constexpr int kMostPopcountQueries = 1;
 constexpr int kMostGroups = 32;
 constexpr std::int64_t kMostWorkspaceBytes = 256 << 20;
 
-// A multiprocessor's cycles, as on an H100. They only choose between grids.
+// An SM's cycles, as on an H100. They only choose between grids.
 constexpr double kStartCycles = 3000;
 constexpr double kMmaCycles = 1.6;
 constexpr double kPopcountCycles = 2;
@@ -37,13 +37,13 @@ double cycles_of(const Scan& scan, const Card& card) {
       std::max(kTileCycles + scan.groups * (parts_of_tile * counting + kGroupCycles),
                parts_of_tile * 8 * kChunkBytes / kBytesInCycle);
   const int turns = ceil_div(ceil_div(scan.sample_size, tile_targets(held)), scan.pieces * warps);
-  const auto waves = ceil_div(std::int64_t{scan.parts} * scan.pieces, card.multiprocessors);
+  const auto waves = ceil_div(std::int64_t{scan.parts} * scan.pieces, card.sms);
   return static_cast<double>(waves) *
          (kStartCycles + scan.shared_bytes / kBytesInCycle + for_tile * turns * warps);
 }
 
 Scan make_scan(const FingerprintPairs& pairs, std::int64_t queries, std::int64_t sample_stride,
-               const Card& card, const Forced& forced, bool stores_all = false) {
+               const Card& card, const FingerprintForced& forced, bool stores_all = false) {
   const int chunks = ceil_div(pairs.bytes, kChunkBytes);
   const int held = static_cast<int>(std::bit_ceil<unsigned>(chunks));
   Scan scan = {.variant = std::countr_zero<unsigned>(held),
@@ -65,11 +65,11 @@ Scan make_scan(const FingerprintPairs& pairs, std::int64_t queries, std::int64_t
   Scan best = {};
   double least = std::numeric_limits<double>::infinity();
   for (int groups = most_groups; groups > 0; --groups) {
-    scan.groups = std::min(forced.teams.value_or(groups), most_groups);
+    scan.groups = std::min(forced.groups.value_or(groups), most_groups);
     scan.parts = static_cast<int>(ceil_div(all_groups, scan.groups));
     scan.shared_bytes = tables + scan.groups * for_group;
     for (const int waves : {1, 2, 4, 16}) {
-      scan.pieces = std::clamp(forced.pieces.value_or(waves * card.multiprocessors / scan.parts), 1,
+      scan.pieces = std::clamp(forced.pieces.value_or(waves * card.sms / scan.parts), 1,
                                std::min(most_pieces, 65535));
       if (const double cycles = cycles_of(scan, card); cycles < least) {
         least = cycles;
@@ -91,21 +91,23 @@ std::int64_t sample_growth(std::int64_t queries, std::int64_t k) {
 
 std::string describe_scan(const Scan& scan) {
   return "fingerprints mma=" + std::to_string(scan.uses_mma ? 1 : 0) +
-         " chunks=" + std::to_string(scan.chunks) + " teams=" + std::to_string(scan.groups) +
+         " chunks=" + std::to_string(scan.chunks) + " groups=" + std::to_string(scan.groups) +
          " pieces=" + std::to_string(scan.pieces);
 }
 
 }  // namespace
 
-ScanPlan make_plan(const FingerprintScores& args, const Card& card, const Forced& forced) {
+ScanPlan make_plan(const FingerprintScores& args, const Card& card,
+                   const FingerprintForced& forced) {
   return {make_scan(args.pairs, args.pairs.queries.count, 1, card, forced, true)};
 }
 
-ScanPlan make_plan(const FingerprintsWithin& args, const Card& card, const Forced& forced) {
+ScanPlan make_plan(const FingerprintsWithin& args, const Card& card,
+                   const FingerprintForced& forced) {
   return {make_scan(args.pairs, args.pairs.queries.count, 1, card, forced)};
 }
 
-TopKPlan make_plan(const FingerprintTopK& args, const Card& card, const Forced& forced) {
+TopKPlan make_plan(const FingerprintTopK& args, const Card& card, const FingerprintForced& forced) {
   const std::int64_t queries = args.pairs.queries.count;
   const std::int64_t targets = args.pairs.targets.count;
   const std::int64_t growth = forced.growth.value_or(sample_growth(queries, args.k));
@@ -120,7 +122,7 @@ TopKPlan make_plan(const FingerprintTopK& args, const Card& card, const Forced& 
   const std::int64_t most =
       kMostWorkspaceBytes / (plan.ranks_for_query() * std::int64_t{sizeof(Rank)});
   plan.batch =
-      ceil_div(queries, ceil_div(queries, std::max<std::int64_t>(forced.rounds.value_or(most), 1)));
+      ceil_div(queries, ceil_div(queries, std::max<std::int64_t>(forced.batch.value_or(most), 1)));
 
   std::int64_t stride = 1;
   while (targets / stride > plan.capacity) stride *= growth;

@@ -16,6 +16,8 @@
 
 namespace foldnorm::plan {
 
+struct FingerprintForced;
+
 inline constexpr int kChunkBytes = 64;
 inline constexpr int kGroupQueries = 16;
 inline constexpr int kChunkVariants = 6;  // a kernel holds up to 1, 2, 4 ... 32 chunks of a target
@@ -72,9 +74,11 @@ struct TopKPlan {
   }
 };
 
-ScanPlan make_plan(const FingerprintScores& args, const Card& card, const Forced& forced);
-ScanPlan make_plan(const FingerprintsWithin& args, const Card& card, const Forced& forced);
-TopKPlan make_plan(const FingerprintTopK& args, const Card& card, const Forced& forced);
+ScanPlan make_plan(const FingerprintScores& args, const Card& card,
+                   const FingerprintForced& forced);
+ScanPlan make_plan(const FingerprintsWithin& args, const Card& card,
+                   const FingerprintForced& forced);
+TopKPlan make_plan(const FingerprintTopK& args, const Card& card, const FingerprintForced& forced);
 std::string describe(const ScanPlan& plan);
 std::string describe(const TopKPlan& plan);
 

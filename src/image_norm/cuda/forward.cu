@@ -6,7 +6,7 @@ namespace {
 template <class Family>
 using Math = ImageMath<Family, Gpu, ImageNormForward>;
 
-// `is_first` in its call. Testing the step instead would cost the held pieces a register.
+// `is_first` in its call. Testing the step instead would cost the register tiles a register.
 template <class Family, class Piece>
 __global__ void __maxnreg__(registers_for<Piece>(Math<Family>::kMaximum))
     image_forward(const __grid_constant__ Math<Family> math,

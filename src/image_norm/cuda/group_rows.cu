@@ -1,4 +1,4 @@
-// The forward pass of a small NCHW problem, with each group as one row of the direct skeleton. It
+// The forward pass of a small NCHW problem, with each group as one row of the register skeleton. It
 // moves whole packs and has little to work out first, which is what counts in a few waves.
 #include "image_norm/cuda/launch.cuh"
 #include "row_norm/cuda/register_rows.cuh"
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(plan::kMaxGroupRowThreads, 2)
   constexpr int K = plan::kGroupRowPacks;
   constexpr int N = kPackElements<D>;
   const ImageNorm& problem = math.args.problem;
-  const DirectRow<D, K> row(gridDim.x, plan.width, plan.geometry.packs, blockIdx.x);
+  const RegisterRow<D, K> row(gridDim.x, plan.width, plan.geometry.packs, blockIdx.x);
   await_previous_kernel();
   Pack<D> input[K];
   row.load({problem.input.data, D, plan.width}, input);
@@ -70,9 +70,9 @@ __global__ void __launch_bounds__(plan::kMaxGroupRowThreads, 2)
 
 void run_rows(const ImageNormForward& args, const plan::GroupRows& plan, bool overlaps,
               const Context& context) {
-  const Launch shape = direct_launch({.geometry = plan.geometry,
-                                      .overlaps = overlaps,
-                                      .shared_bytes = plan.geometry.fold_bytes()});
+  const Launch shape = register_launch({.geometry = plan.geometry,
+                                        .overlaps = overlaps,
+                                        .shared_bytes = plan.geometry.fold_bytes()});
   with_family(args.problem.formula, [&]<class Family>(Family) {
     if constexpr (Family::kHasGate) {
       const ImageMath<Family, Gpu, ImageNormForward> math(args);

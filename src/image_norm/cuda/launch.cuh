@@ -38,11 +38,11 @@ void with_piece(const plan::ImagePass& pass, DType dtype, bool overlaps, Body&& 
     if constexpr (kGrain > 0) {
       if (pass.holds) {
         return with_dtype(dtype, [&](auto tag) {
-          body(std::type_identity<HeldPiece<kGrain, kBackward, decltype(tag)::value>>{}, shape);
+          body(std::type_identity<RegisterTile<kGrain, kBackward, decltype(tag)::value>>{}, shape);
         });
       }
     }
-    body(std::type_identity<TiledPiece<kGrain, kBackward>>{}, shape);
+    body(std::type_identity<SharedTile<kGrain, kBackward>>{}, shape);
   });
 }
 

@@ -1,5 +1,5 @@
 // A block's piece of an image, held in registers: one tile, of aligned operands with one dtype and
-// the same strides. It does what TiledPiece does in half the instructions. The backward pass keeps
+// the same strides. It does what SharedTile does in half the instructions. The backward pass keeps
 // what came through the gate in shared memory, and does not work it out again.
 #pragma once
 
@@ -9,17 +9,18 @@
 namespace foldnorm::cuda {
 
 template <int kGrain, bool kBackward, DType D>
-class HeldPiece {
+class RegisterTile {
  public:
   using Block = ImageBlock<kGrain, kBackward>;
   static constexpr bool kHolds = true;
   static constexpr int kRegisters =
-      plan::held_registers(plan::kGrains[kGrain], kBackward, kSizeOf<D>);
+      plan::register_tile_registers(plan::kGrains[kGrain], kBackward, kSizeOf<D>);
 
   // Starts loading.
-  __device__ __forceinline__ HeldPiece(const Block& block, const ConstVolume& input,
-                                       const ConstVolume& incoming)
-      : gated_(slots_at(block.tiling.rooms.stages) + threadIdx.x), step_(block.tiling.held_step) {
+  __device__ __forceinline__ RegisterTile(const Block& block, const ConstVolume& input,
+                                          const ConstVolume& incoming)
+      : gated_(slots_at(block.tiling.rooms.stages) + threadIdx.x),
+        step_(block.tiling.register_tile_step) {
     const ImageTiling& tiling = block.tiling;
     const unsigned position = block.walker * Block::kPositions;
     const unsigned positions =
@@ -103,7 +104,7 @@ class HeldPiece {
  private:
   using Packed = Pack<D, 4>;
   using Floats = Pack<DType::float32>;
-  static constexpr int kRuns = plan::kHeldRuns;
+  static constexpr int kRuns = plan::kRegisterTileGrains;
 
   template <class Body>
   __device__ __forceinline__ void for_each_run(Body body) const {

@@ -10,14 +10,14 @@
 namespace foldnorm::cuda {
 
 template <int kGrain, bool kBackward>
-class TiledPiece {
+class SharedTile {
  public:
   using Block = ImageBlock<kGrain, kBackward>;
   static constexpr bool kHolds = false;
-  static constexpr int kRegisters = plan::kGrains[kGrain].tiled_registers[kBackward ? 1 : 0];
+  static constexpr int kRegisters = plan::kGrains[kGrain].shared_tile_registers[kBackward ? 1 : 0];
 
   // Starts loading.
-  __device__ __forceinline__ TiledPiece(const Block& block, const ConstVolume& input,
+  __device__ __forceinline__ SharedTile(const Block& block, const ConstVolume& input,
                                         const ConstVolume& incoming)
       : block_(block),
         tiling_(block.tiling),

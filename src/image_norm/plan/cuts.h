@@ -7,10 +7,10 @@ namespace foldnorm::plan {
 
 // A pass whose blocks or clusters take whole groups, if they can.
 std::optional<ImagePass> whole_pass(const ImageTraffic& traffic, bool sums_parameters,
-                                    const Card& card, const Forced& forced);
+                                    const Card& card, const ImageForced& forced);
 
 // The fold or the map of groups that are split.
 ImagePass split_pass(const ImageTraffic& traffic, Step step, const Card& card,
-                     const Forced& forced);
+                     const ImageForced& forced);
 
 }  // namespace foldnorm::plan

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "common/plan/forced.h"
+#include "image_norm/plan/forced.h"
 #include "image_norm/plan/layers.h"
 
 namespace foldnorm::plan {
@@ -12,7 +12,7 @@ namespace {
 
 // Small blocks spread evenly over the card: up to 10% quicker than twice the threads.
 constexpr int kThreads = 128;
-// For each multiprocessor: about what it holds at once.
+// For each SM: about what it holds at once.
 constexpr std::int64_t kMostPacks = 4096;
 // GroupNorm in 16 bits is bound by instructions, and is still 8% quicker this way at that load.
 constexpr std::int64_t kMostPacksOfHalves = 20480;
@@ -39,7 +39,7 @@ std::optional<DType> dtype_of_parameters(const ImageNorm& problem) {
 }  // namespace
 
 std::optional<GroupRows> plan_group_rows(const ImageNormForward& args, const Card& card,
-                                         const Forced& forced) {
+                                         const ImageForced& forced) {
   const ImageNorm& problem = args.problem;
   const auto parameters = dtype_of_parameters(problem);
   if (has_batch_statistics(problem.formula) || !parameters ||
@@ -52,9 +52,8 @@ std::optional<GroupRows> plan_group_rows(const ImageNormForward& args, const Car
   const std::int64_t packs = channels * problem.positions / pack_elements(problem.input.dtype);
   const bool is_of_halves =
       problem.formula == ImageFormula::group_norm && size_of(problem.input.dtype) == 2;
-  const bool pays =
-      packs >= kLeastGroupPacks &&
-      groups * packs <= (is_of_halves ? kMostPacksOfHalves : kMostPacks) * card.multiprocessors;
+  const bool pays = packs >= kLeastGroupPacks &&
+                    groups * packs <= (is_of_halves ? kMostPacksOfHalves : kMostPacks) * card.sms;
   const int most_pieces = std::min(card.max_cluster, kPortableCluster);
   if (forced.rows.value_or(pays && forced.leaves_all_free() ? 1 : 0) == 0 || packs < kWarp ||
       packs > std::int64_t{most_pieces} * kMaxGroupRowThreads * kGroupRowPacks) {

@@ -7,6 +7,6 @@ namespace foldnorm::plan {
 
 // Nothing if the operands do not allow it, or if the problem is large.
 std::optional<GroupRows> plan_group_rows(const ImageNormForward& args, const Card& card,
-                                         const Forced& forced);
+                                         const ImageForced& forced);
 
 }  // namespace foldnorm::plan

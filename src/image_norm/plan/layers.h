@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "common/plan/forced.h"
+#include "image_norm/plan/forced.h"
 #include "image_norm/plan/pass.h"
 
 namespace foldnorm::plan {
@@ -32,17 +32,17 @@ inline bool stays_in_cache(const ImageTraffic& traffic, const Card& card) {
 // In registers, a thread would hold too few of their elements, and take up to twice as long.
 inline bool has_many_short_planes(const ImageTraffic& traffic, const Card& card) {
   return traffic.is_planar() && traffic.problem.positions < 64 &&
-         traffic.elements() > std::int64_t{8192} * card.multiprocessors;
+         traffic.elements() > std::int64_t{8192} * card.sms;
 }
 
 // What both kinds of piece choose alike.
 class Layers {
  protected:
-  Layers(const ImageTraffic& traffic, const Card& card, const Forced& forced)
+  Layers(const ImageTraffic& traffic, const Card& card, const ImageForced& forced)
       : traffic(traffic), problem(traffic.problem), card(card), forced(forced) {}
 
   [[nodiscard]] int grain_of(int channels) const {
-    return forced.general == 1 ? 0 : traffic.grain(channels);
+    return forced.scalar == 1 ? 0 : traffic.grain(channels);
   }
 
   [[nodiscard]] int most_channels(int channels) const {
@@ -106,7 +106,7 @@ class Layers {
   const ImageTraffic& traffic;
   const ImageNorm& problem;
   const Card& card;
-  const Forced& forced;
+  const ImageForced& forced;
 
  private:
   // Channels-last rows should be two sectors or more, and a whole number of `unit` bytes.

@@ -52,7 +52,7 @@ void share_rooms(const ImageTraffic& traffic, ImagePass& pass) {
   ImageTiling& tiling = pass.tiling;
   ImageRooms& rooms = tiling.rooms;
   const int stages_bytes = !pass.holds ? static_cast<int>(tiling.stages) * tiling.stage_bytes()
-                           : traffic.is_backward() ? pass.threads * kHeldRuns * kPackBytes
+                           : traffic.is_backward() ? pass.threads * kRegisterTileGrains * kPackBytes
                                                    : 0;
   rooms.result = ImageRooms::kUnstaged;
   if (tiling.step == Step::fold) {  // the table reuses the stages
@@ -153,8 +153,9 @@ ImagePass image_pass(const ImageTraffic& traffic, const ImageCut& cut) {
           "only a block that has all positions takes turns");
   if (cut.holds) {
     const int step = cut.walkers * grain.positions;
-    require(cut.tile_positions <= kHeldRuns * step, "too many grains for a thread's registers");
-    tiling.held_step =
+    require(cut.tile_positions <= kRegisterTileGrains * step,
+            "too many grains for a thread's registers");
+    tiling.register_tile_step =
         static_cast<int>(step * problem.input.strides[2] * size_of(problem.input.dtype));
   } else {
     tiling.input = tile_of(problem, problem.input, pass);

@@ -1,7 +1,7 @@
 #include "image_norm/plan/plan.h"
 
-#include "common/plan/forced.h"
 #include "image_norm/plan/cuts.h"
+#include "image_norm/plan/forced.h"
 #include "image_norm/plan/group_rows.h"
 
 namespace foldnorm::plan {
@@ -13,12 +13,11 @@ constexpr int kMaxSmallElements = 1 << 14;  // if forced
 constexpr int kMaxSmallInstances = 1024;    // their table stays within the default shared memory
 
 std::optional<SmallImage> small_image(const ImageNorm& problem, const Card& card,
-                                      const Forced& forced) {
+                                      const ImageForced& forced) {
   const int channels = problem.channels / problem.groups;
   const std::int64_t instances = problem.samples * channels;
   const std::int64_t elements = instances * problem.positions;
-  const bool pays =
-      elements * ceil_div(problem.groups, card.multiprocessors) <= kSmallGroupElements;
+  const bool pays = elements * ceil_div(problem.groups, card.sms) <= kSmallGroupElements;
   if (!forced.small.value_or(pays && forced.leaves_all_free() ? 1 : 0)) return std::nullopt;
   if (instances > kMaxSmallInstances || elements > kMaxSmallElements) return std::nullopt;
   const int threads =
@@ -30,7 +29,7 @@ std::optional<SmallImage> small_image(const ImageNorm& problem, const Card& card
 
 }  // namespace
 
-ImagePlan make_plan(const ImageNormForward& args, const Card& card, const Forced& forced) {
+ImagePlan make_plan(const ImageNormForward& args, const Card& card, const ImageForced& forced) {
   const ImageNorm& problem = args.problem;
   const ImageTraffic traffic = {problem, {}, as_const(args.output)};
   if (!has_statistics(problem)) return {.map = split_pass(traffic, Step::map, card, forced)};
@@ -56,7 +55,7 @@ ImagePlan make_plan(const ImageNormForward& args, const Card& card, const Forced
               static_cast<std::size_t>(problem.samples * pieces * segments * kStatisticBytes)};
 }
 
-ImagePlan make_plan(const ImageNormBackward& args, const Card& card, const Forced& forced) {
+ImagePlan make_plan(const ImageNormBackward& args, const Card& card, const ImageForced& forced) {
   const ImageNorm& problem = args.problem;
   const ImageTraffic traffic = {problem, args.grad_output, as_const(args.grad_input)};
   const bool for_parameters = wants_parameter_gradients(args);
@@ -95,15 +94,15 @@ std::string describe(const ImagePlan& plan) {
   const ImageTiling& tiling = pass.tiling;
   const Grain grain = kGrains[pass.grain];
   std::string text = "image" + word("grain", grain.channels) + "x" +
-                     std::to_string(grain.positions) + word("held", pass.holds ? 1 : 0) +
+                     std::to_string(grain.positions) + word("register_tile", pass.holds ? 1 : 0) +
                      word("split", tiling.step == Step::whole ? 0 : 1) +
                      word("channels", tiling.channels) + word("threads", pass.threads) +
                      word("positions", tiling.tile_positions) + word("pieces", tiling.pieces);
   if (!pass.holds)
-    text += word("rounds", tiling.piece_tiles) + word("stages", tiling.stages) +
+    text += word("tiles", tiling.piece_tiles) + word("stages", tiling.stages) +
             word("turns", tiling.turns);
   if (plan.map) {
-    text += word("held_map", plan.map->holds ? 1 : 0) + word("map_threads", plan.map->threads) +
+    text += word("register_map", plan.map->holds ? 1 : 0) + word("map_threads", plan.map->threads) +
             word("map_pieces", plan.map->tiling.pieces);
   }
   if (!plan.overlaps_caller) text += " overlap=0";

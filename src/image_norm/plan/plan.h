@@ -15,21 +15,23 @@
 
 namespace foldnorm::plan {
 
+struct ImageForced;
+
 // The elements of one access to shared memory.
 struct Grain {
   int channels;
   int positions;
-  int tiled_registers[2];  // forward and backward: the fewest that need no spill
+  int shared_tile_registers[2];  // forward and backward: the fewest that need no spill
 };
 
 inline constexpr std::array kGrains = {Grain{1, 1, {64, 80}}, Grain{1, 4, {64, 80}},
                                        Grain{4, 1, {80, 96}}};
 inline constexpr int kMaxImageThreads = 512;
 // The most grains of four that a thread holds in registers.
-inline constexpr int kHeldRuns = 8;
+inline constexpr int kRegisterTileGrains = 8;
 
 // The fewest that need no spill.
-constexpr int held_registers(Grain grain, bool is_backward, int size) {
+constexpr int register_tile_registers(Grain grain, bool is_backward, int size) {
   const int for_terms = grain.channels == 1 ? 0 : is_backward ? 24 : 16;
   return (is_backward ? 40 + 16 * size : 40 + 8 * size) + for_terms;
 }
@@ -44,7 +46,7 @@ enum class Step : std::uint8_t {
 struct ImageRooms {
   int totals;  // one for each group of the layer
   int table;
-  int stages;  // or, for a held piece, what came through the gate
+  int stages;  // or, for a register tile, what came through the gate
   int result;  // or one of the two below
 
   static constexpr int kUnstaged = -1;  // results go from registers to global memory
@@ -56,7 +58,7 @@ struct ImageTiling {
   bool reversed;      // the first block takes the last piece
   bool slots_first;   // neighbouring threads have neighbouring slots, not the same one
   bool merges_slot;   // forward: a slot's channels have one entry in the table
-  bool is_one_team;   // a held layer is one group, whose warps fold without the table
+  bool is_one_team;   // a register tile's layer is one group, whose warps fold without the table
   unsigned channels;  // in a layer
   unsigned layers;
   unsigned slots;
@@ -73,7 +75,7 @@ struct ImageTiling {
   unsigned tiles;  // in a sample
   unsigned piece_tiles;
   unsigned stages;
-  int held_step;  // bytes between a thread's grains, if it holds them
+  int register_tile_step;  // bytes between a thread's grains, if it holds them
   ImageRooms rooms;
   Segments by_group;  // the threads' entries, by group or by part of one
   Segments by_channel;
@@ -135,8 +137,8 @@ struct ImagePlan {
   [[nodiscard]] std::size_t workspace_bytes() const { return partials_bytes + totals_bytes; }
 };
 
-ImagePlan make_plan(const ImageNormForward& args, const Card& card, const Forced& forced);
-ImagePlan make_plan(const ImageNormBackward& args, const Card& card, const Forced& forced);
+ImagePlan make_plan(const ImageNormForward& args, const Card& card, const ImageForced& forced);
+ImagePlan make_plan(const ImageNormBackward& args, const Card& card, const ImageForced& forced);
 std::string describe(const ImagePlan& plan);
 
 }  // namespace foldnorm::plan

@@ -3,40 +3,41 @@
 
 #include <bit>
 
-#include "common/plan/forced.h"
+#include "image_norm/plan/forced.h"
 #include "image_norm/plan/layers.h"
 
 namespace foldnorm::plan {
 
-// In elements for each multiprocessor. Below the first, half the grains shorten a thread's way
-// through the kernel. Up to the second, a problem is only a wave or two of held pieces. Above the
-// third, a forward pass of planes is up to 9% quicker in tiles.
+// In elements for each SM. Below the first, half the grains shorten a thread's way
+// through the kernel. Up to the second, a problem is only a wave or two of register tiles. Above
+// the third, a forward pass of planes is up to 9% quicker in tiles.
 inline constexpr std::int64_t kLoadForAllRuns = 8 << 10;
 inline constexpr std::int64_t kSmallLoad = 64 << 10;
 inline constexpr std::int64_t kLargeLoad = 256 << 10;
 // Smaller blocks take turns at their barriers, and larger ones need smaller clusters.
-inline constexpr int kHeldSplitThreads = 128;
-inline constexpr int kHeldRowThreads = 160;
-inline constexpr int kHeldPlaneThreads = 256;
-inline constexpr int kMostHeldPieces = 64;  // of a fold; more leave too many partial statistics
+inline constexpr int kRegisterSplitThreads = 128;
+inline constexpr int kRegisterRowThreads = 160;
+inline constexpr int kRegisterPlaneThreads = 256;
+inline constexpr int kMostRegisterPieces = 64;  // of a fold; more leave too many partial statistics
 
 // Registers keep a third as much in flight as shared memory, but take half the instructions. Tiles
 // win only in a large forward pass, by up to a third if it waits for a cluster.
-class HeldCuts : Layers {
+class RegisterTileCuts : Layers {
  public:
-  HeldCuts(const ImageTraffic& traffic, const Card& card, const Forced& forced)
+  RegisterTileCuts(const ImageTraffic& traffic, const Card& card, const ImageForced& forced)
       : Layers(traffic, card, forced),
-        load_(traffic.elements() / card.multiprocessors),
-        runs_(forced.packs.value_or(load_ < kLoadForAllRuns ? kHeldRuns / 2 : kHeldRuns)) {
+        load_(traffic.elements() / card.sms),
+        runs_(forced.grains.value_or(load_ < kLoadForAllRuns ? kRegisterTileGrains / 2
+                                                             : kRegisterTileGrains)) {
     // A warp's load should take whole sectors of each plane.
-    if (traffic.is_planar() && !forced.packs)
+    if (traffic.is_planar() && !forced.grains)
       runs_ = static_cast<int>(std::min<std::int64_t>(runs_, problem.positions / 16));
   }
 
   [[nodiscard]] std::optional<ImagePass> whole() const {
-    if (!is_possible() || forced.held == 0) return std::nullopt;
+    if (!is_possible() || forced.register_tile == 0) return std::nullopt;
     const std::int64_t in_block =
-        elements_of(traffic.is_planar() ? kHeldPlaneThreads : kHeldRowThreads);
+        elements_of(traffic.is_planar() ? kRegisterPlaneThreads : kRegisterRowThreads);
     const int channels = whole_layer(in_block / problem.positions, kPackBytes);
     if (forced.pieces) return pass_of(Step::whole, channels, *forced.pieces);
     const std::int64_t elements = channels * problem.positions;
@@ -67,26 +68,26 @@ class HeldCuts : Layers {
     if (!is_possible()) return std::nullopt;
     const bool is_cached = stays_in_cache(traffic, card);
     const std::int64_t in_block =
-        elements_of(kHeldSplitThreads * (is_cached || traffic.is_backward() ? 1 : 2));
+        elements_of(kRegisterSplitThreads * (is_cached || traffic.is_backward() ? 1 : 2));
     const int channels = split_layer(in_block / problem.positions);
     const std::int64_t pieces = ceil_div(channels * problem.positions, in_block);
     const bool is_good = traffic.is_backward() || load_ <= kSmallLoad / 2;
     // A fold from memory is quicker in long pieces, which also leave fewer partial statistics.
     const bool is_good_fold =
-        (is_cached || (traffic.is_planar() && pieces <= kMostHeldPieces)) &&
-        (is_good || problem.positions >= 4 * kHeldSplitThreads) &&
+        (is_cached || (traffic.is_planar() && pieces <= kMostRegisterPieces)) &&
+        (is_good || problem.positions >= 4 * kRegisterSplitThreads) &&
         (traffic.is_planar() || pieces == 1 || 30 * pieces <= problem.positions);
-    if (step == Step::map ? !is_wanted(forced.held_map, is_good || pieces > 2)
-                          : !is_wanted(forced.held, is_good_fold)) {
+    if (step == Step::map ? !is_wanted(forced.register_map, is_good || pieces > 2)
+                          : !is_wanted(forced.register_tile, is_good_fold)) {
       return std::nullopt;
     }
     return pass_of(step, channels, pieces);
   }
 
-  // A cluster cannot span two groups of multiprocessors, and a second wave doubles the time.
+  // A cluster cannot span two groups of SMs, and a second wave doubles the time.
   [[nodiscard]] bool runs_at_once(const ImagePass& pass) const {
-    const int registers =
-        held_registers(kGrains[pass.grain], traffic.is_backward(), size_of(problem.input.dtype));
+    const int registers = register_tile_registers(kGrains[pass.grain], traffic.is_backward(),
+                                                  size_of(problem.input.dtype));
     const int resident = std::max(
         std::min(65536 / (registers * pass.threads), card.shared_bytes / pass.shared_bytes), 1);
     return pass.blocks / pass.cluster <=
@@ -99,7 +100,7 @@ class HeldCuts : Layers {
   }
 
   [[nodiscard]] bool is_possible() const {
-    const bool is_forced = forced.held == 1 || forced.held_map == 1;
+    const bool is_forced = forced.register_tile == 1 || forced.register_map == 1;
     return runs_ > 1 && (is_forced || !has_many_short_planes(traffic, card)) &&
            traffic.is_uniform() && grain_of(problem.channels) > 0;
   }
@@ -120,7 +121,7 @@ class HeldCuts : Layers {
     return if_it_fits({step, grain, channels, walkers, positions, 1, 1, 1, true});
   }
 
-  std::int64_t load_;  // elements for each multiprocessor
+  std::int64_t load_;  // elements for each SM
   int runs_;           // for each thread
 };
 

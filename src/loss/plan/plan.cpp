@@ -5,7 +5,7 @@
 #include <bit>
 #include <limits>
 
-#include "common/plan/forced.h"
+#include "loss/plan/forced.h"
 #include "loss/plan/planes.h"
 
 namespace foldnorm::plan {
@@ -73,9 +73,8 @@ Choice first_choice(const OverlapLoss& problem, const Volume* gradient, const Lo
   const int position_bytes = 2 * problem.classes * size_of(problem.input.dtype) +
                              2 * (target.is_labels ? 1 : problem.classes) * size_of(target.type) +
                              (gradient != nullptr ? problem.classes * size_of(gradient->dtype) : 0);
-  // Small problems get small tiles, so that they reach every multiprocessor.
-  const std::int64_t for_block =
-      ceil_div(problem.samples * problem.positions, 4 * card.multiprocessors);
+  // Small problems get small tiles, so that they reach every SM.
+  const std::int64_t for_block = ceil_div(problem.samples * problem.positions, 4 * card.sms);
   const std::int64_t useful = std::min(problem.positions, for_block);
   // With many lanes to a position, only a larger block has tiles whose segments fill cache lines.
   const int threads = static_cast<int>(
@@ -106,7 +105,7 @@ int pieces_for(std::int64_t samples, std::int64_t tiles, std::int64_t least, std
 }
 
 LossPlan plan_tiles(const OverlapLoss& problem, const Volume* gradient, const Card& card,
-                    const Forced& forced) {
+                    const LossForced& forced) {
   LossPlan plan = {.overlaps_launches = card.overlaps_launches};
   LossTiling& tiling = plan.tiling;
   tiling.lanes = forced.lanes.value_or(
@@ -121,7 +120,7 @@ LossPlan plan_tiles(const OverlapLoss& problem, const Volume* gradient, const Ca
   plan.held = loss_variant(plan.variant, gradient == nullptr && problem.target.is_labels);
 
   Choice choice = first_choice(problem, gradient, plan, card);
-  choice = {forced.threads.value_or(choice.threads), forced.rounds.value_or(choice.rounds),
+  choice = {forced.block_threads.value_or(choice.threads), forced.rounds.value_or(choice.rounds),
             forced.stages.value_or(choice.stages)};
   require(choice.threads % kWarp == 0 && choice.threads <= kMaxLossThreads && choice.stages >= 2,
           "a loss needs up to eight whole warps, and two stages or more");
@@ -131,7 +130,7 @@ LossPlan plan_tiles(const OverlapLoss& problem, const Volume* gradient, const Ca
     --choice.rounds;
     lay_out(problem, gradient, choice, plan);
   }
-  while (!forced.threads && plan.shared_bytes > card.shared_bytes && choice.spreads_banks) {
+  while (!forced.block_threads && plan.shared_bytes > card.shared_bytes && choice.spreads_banks) {
     choice.spreads_banks = choice.threads > kWarp;
     choice.threads = round_up(choice.threads / 2, kWarp);
     lay_out(problem, gradient, choice, plan);
@@ -146,7 +145,7 @@ LossPlan plan_tiles(const OverlapLoss& problem, const Volume* gradient, const Ca
   require(tiles <= std::numeric_limits<std::int32_t>::max() / 4, "too many tiles in a sample");
   tiling.tiles = static_cast<int>(tiles);
   const std::int64_t slots =
-      std::int64_t{card.multiprocessors} * resident_blocks(plan, card) * forced.waves.value_or(1);
+      std::int64_t{card.sms} * resident_blocks(plan, card) * forced.waves.value_or(1);
   tiling.pieces = forced.pieces ? std::min(*forced.pieces, tiling.tiles)
                                 : pieces_for(problem.samples, tiles, least, slots);
   require(problem.samples * tiling.pieces <= std::numeric_limits<std::int32_t>::max(),
@@ -156,7 +155,7 @@ LossPlan plan_tiles(const OverlapLoss& problem, const Volume* gradient, const Ca
 
 }  // namespace
 
-LossPlan make_plan(const OverlapLossForward& args, const Card& card, const Forced& forced) {
+LossPlan make_plan(const OverlapLossForward& args, const Card& card, const LossForced& forced) {
   const OverlapLoss& problem = args.problem;
   const auto planes = plan_planes(problem, nullptr, card, forced);
   LossPlan plan = planes ? *planes : plan_tiles(problem, nullptr, card, forced);
@@ -170,7 +169,7 @@ LossPlan make_plan(const OverlapLossForward& args, const Card& card, const Force
   return plan;
 }
 
-LossPlan make_plan(const OverlapLossBackward& args, const Card& card, const Forced& forced) {
+LossPlan make_plan(const OverlapLossBackward& args, const Card& card, const LossForced& forced) {
   if (!args.by_target) {
     if (const auto planes = plan_planes(args.problem, &args.gradient, card, forced)) return *planes;
   }
@@ -183,7 +182,8 @@ std::string describe(const LossPlan& plan) {
   if (plan.planes) return "streamed-loss " + describe(plan.planes->geometry);
   const LossTiling& tiling = plan.tiling;
   return "tiled-loss classes=" + std::to_string(plan.held.classes) +
-         " lanes=" + std::to_string(tiling.lanes) + " threads=" + std::to_string(plan.threads) +
+         " lanes=" + std::to_string(tiling.lanes) +
+         " block_threads=" + std::to_string(plan.threads) +
          " rounds=" + std::to_string(plan.rounds) + " stages=" + std::to_string(tiling.stages) +
          " pieces=" + std::to_string(tiling.pieces) + (tiling.reversed ? " reversed=1" : "");
 }

@@ -10,6 +10,8 @@
 
 namespace foldnorm::plan {
 
+struct LossForced;
+
 // What one thread holds at a time. About 16 elements share the cost of a round's branches.
 struct LossVariant {
   int classes;
@@ -73,8 +75,8 @@ struct LossPlan {
   [[nodiscard]] std::size_t workspace_bytes() const { return partials_bytes + losses_bytes; }
 };
 
-LossPlan make_plan(const OverlapLossForward& args, const Card& card, const Forced& forced);
-LossPlan make_plan(const OverlapLossBackward& args, const Card& card, const Forced& forced);
+LossPlan make_plan(const OverlapLossForward& args, const Card& card, const LossForced& forced);
+LossPlan make_plan(const OverlapLossBackward& args, const Card& card, const LossForced& forced);
 std::string describe(const LossPlan& plan);
 
 }  // namespace foldnorm::plan

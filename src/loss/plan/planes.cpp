@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "common/plan/forced.h"
+#include "loss/plan/forced.h"
 
 namespace foldnorm::plan {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 constexpr int kThreads = 128;
 // Forward, a block takes up to this many sweeps, so that there are few sums to merge.
 constexpr std::int64_t kMostSweeps = 4;
-constexpr int kBlocksForMultiprocessor = 8;
+constexpr int kBlocksForSm = 8;
 
 // Whether every plane starts where `pack` of its elements can be taken together.
 template <class AnyVolume>
@@ -41,7 +41,7 @@ bool can_stream(const OverlapLoss& problem, const Volume* gradient) {
 }  // namespace
 
 std::optional<LossPlan> plan_planes(const OverlapLoss& problem, const Volume* gradient,
-                                    const Card& card, const Forced& forced) {
+                                    const Card& card, const LossForced& forced) {
   if (forced.tiled == 1 || !can_stream(problem, gradient)) return std::nullopt;
   const int pack = pack_elements(problem.input.dtype);
   const std::int64_t planes = problem.samples * problem.classes;
@@ -53,9 +53,8 @@ std::optional<LossPlan> plan_planes(const OverlapLoss& problem, const Volume* gr
   const std::int64_t in_piece =
       gradient != nullptr
           ? 1
-          : std::min(ceil_div(planes * sweeps, kBlocksForMultiprocessor * card.multiprocessors),
-                     kMostSweeps);
-  const std::int64_t pieces = ceil_div(sweeps, forced.rounds.value_or(in_piece));
+          : std::min(ceil_div(planes * sweeps, kBlocksForSm * card.sms), kMostSweeps);
+  const std::int64_t pieces = ceil_div(sweeps, forced.sweeps.value_or(in_piece));
   const std::int64_t piece_width = round_up(ceil_div(packs, pieces), kWarp) * pack;
   const int teams = forced.teams.value_or(teams_in_block(threads, kThreads, planes));
   const Geometry geometry = {.packs = kPlanePacks,

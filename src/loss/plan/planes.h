@@ -7,6 +7,6 @@ namespace foldnorm::plan {
 
 // `gradient` is null for the forward pass.
 std::optional<LossPlan> plan_planes(const OverlapLoss& problem, const Volume* gradient,
-                                    const Card& card, const Forced& forced);
+                                    const Card& card, const LossForced& forced);
 
 }  // namespace foldnorm::plan

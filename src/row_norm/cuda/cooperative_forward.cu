@@ -1,5 +1,5 @@
-// The forward pass of rows that no cluster holds, in one read. Each block stays on a multiprocessor
-// with its columns' parameters, and its piece of a row waits in registers for the relay.
+// The forward pass of rows that no cluster holds, in one read. Each block stays on an SM
+// with its columns' parameters, and its piece of a row waits in registers for the grid reduction.
 #include "common/cuda/async_copy.cuh"
 #include "row_norm/cuda/grid_reduction.cuh"
 #include "row_norm/cuda/kernels.h"
@@ -8,8 +8,8 @@
 namespace foldnorm::cuda {
 namespace {
 
-constexpr int K = plan::kResidentForward.holds;
-constexpr int kThreads = plan::kResidentForward.max_threads;
+constexpr int K = plan::kCooperativeForward.holds;
+constexpr int kThreads = plan::kCooperativeForward.max_threads;
 
 // Some of a thread's packs, of which the first `count` elements are inside the row.
 template <int N, int kPacks>
@@ -44,12 +44,13 @@ __device__ __forceinline__ auto fold_packs(const Pack<D> (&packs)[K], int count)
 // A thread's share of a weight or bias: the first kHeld packs in registers, the rest in slots of
 // shared memory that it alone uses. Those are ready after await_copy_groups().
 template <DType P, int N, int kHeld>
-class ResidentParameter {
+class CooperativeParameter {
  public:
   using Values = Pack<P, N>;
 
-  __device__ __forceinline__ ResidentParameter(const PackSlice<N, K, int>& slice,
-                                               const ConstVector& vector, float absent, char* slots)
+  __device__ __forceinline__ CooperativeParameter(const PackSlice<N, K, int>& slice,
+                                                  const ConstVector& vector, float absent,
+                                                  char* slots)
       : slots_(slots + threadIdx.x * Values::kBytes) {
     const auto source = [&](int k) {
       return static_cast<const char*>(vector.data) + (slice.first + k * kWarp * N) * kSizeOf<P>;
@@ -88,8 +89,8 @@ class ResidentParameter {
 // The grid is pieces by row blocks. `mailboxes` is [row][piece].
 template <class Math, DType D, DType P>
 __global__ void __launch_bounds__(kThreads, 1)
-    resident_forward(const __grid_constant__ RowNormForward args, int packs, int packs_ahead,
-                     int fold_bytes, float inverse_width, float4* mailboxes) {
+    cooperative_forward(const __grid_constant__ RowNormForward args, int packs, int packs_ahead,
+                        int fold_bytes, float inverse_width, float4* mailboxes) {
   constexpr int N = kPackElements<D>;
   constexpr int kStep = kWarp * kPackBytes;
   constexpr int kParameterBytes = N * kSizeOf<P>;
@@ -101,8 +102,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   const char* from = start(args.input, blockIdx.y);
   slice.for_each_pack([&](int k) { input[k] = Pack<D>::stream(from + k * kStep); });
   char* slots = shared_memory() + fold_bytes;
-  ResidentParameter<P, N, 0> weight(slice, args.weight, kNoWeight, slots);
-  ResidentParameter<P, N, plan::kResidentBiasBytes / kParameterBytes> bias(
+  CooperativeParameter<P, N, 0> weight(slice, args.weight, kNoWeight, slots);
+  CooperativeParameter<P, N, plan::kCooperativeBiasBytes / kParameterBytes> bias(
       slice, args.bias, kNoBias, slots + packs * kThreads * kParameterBytes);
   const float offset = offset_of_weight(args);
   TeamFold fold(shared_memory(), 1);
@@ -112,11 +113,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     const auto own = fold_packs<Math>(input, slice.count);
     const bool has_next = row + gridDim.y < args.rows;
     from = start(args.input, has_next ? row + gridDim.y : row);
-    // Memory would be idle during the relay, and L2 is the only room left.
+    // Memory would be idle during the grid reduction, and L2 is the only room left.
 #pragma unroll 1
     for (int k = 0; has_next && k < packs_ahead && slice.has_pack(k); ++k)
       prefetch(from + k * kStep);
-    const auto total = fold(relay(fold(own), mailboxes + row * gridDim.x, blockIdx.x, gridDim.x));
+    const auto total =
+        fold(grid_reduce(fold(own), mailboxes + row * gridDim.x, blockIdx.x, gridDim.x));
     const RowScale scale = Math::scale(total, inverse_width, args.eps);
     if (slice.first == 0) Math::save(args, row, scale);
 
@@ -138,15 +140,15 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void launch_resident(const RowNormForward& args, const plan::RowPass& pass, const Context& context,
-                     std::byte* mailboxes) {
+void launch_cooperative(const RowNormForward& args, const plan::RowPass& pass,
+                        const Context& context, std::byte* mailboxes) {
   const Geometry& geometry = pass.geometry;
   const Launch shape = {.grid = dim3(geometry.pieces, geometry.row_blocks),
                         .block = dim3(kThreads),
                         .shared_bytes = pass.shared_bytes,
                         .all_at_once = true};
-  with_direct_kernel<1>(args, pass, [&](auto math, auto data, auto parameters, auto /*index*/) {
-    launch<resident_forward<decltype(math), decltype(data)::value, decltype(parameters)::value>>(
+  with_register_kernel<1>(args, pass, [&](auto math, auto data, auto parameters, auto /*index*/) {
+    launch<cooperative_forward<decltype(math), decltype(data)::value, decltype(parameters)::value>>(
         shape, context, args, geometry.packs, pass.packs_ahead, geometry.fold_bytes(),
         inverse_of(args.width), reinterpret_cast<float4*>(mailboxes));
   });

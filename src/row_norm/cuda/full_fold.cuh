@@ -9,9 +9,9 @@
 namespace foldnorm::cuda {
 
 template <plan::Team kTeam>
-class QuickFold {
+class FullFold {
  public:
-  __device__ __forceinline__ QuickFold(char* shared, int cluster) {
+  __device__ __forceinline__ FullFold(char* shared, int cluster) {
     if constexpr (kTeam == plan::Team::lanes) return;
     const unsigned warps = blockDim.x / kWarp;
     const unsigned lane = threadIdx.x % kWarp;

@@ -1,4 +1,4 @@
-// The direct forward pass for the usual case: every thread is full, and the parameters are a
+// The register forward pass for the usual case: every thread is full, and the parameters are a
 // module's own. It has the general kernel's bits in half the instructions.
 #include "row_norm/cuda/full_fold.cuh"
 #include "row_norm/cuda/kernels.h"
@@ -7,7 +7,7 @@
 namespace foldnorm::cuda {
 namespace {
 
-struct EvenArgs {
+struct FullArgs {
   const char* input;
   const char* weight;
   const char* bias;
@@ -38,10 +38,10 @@ constexpr int resident_blocks(plan::Variant variant) {
 }
 
 template <class Math, DType D, DType P, int kIndex>
-__global__ void __launch_bounds__(plan::kEvenForward[kIndex].max_threads,
-                                  (resident_blocks<D, P>(plan::kEvenForward[kIndex])))
-    even_forward(const __grid_constant__ EvenArgs args) {
-  constexpr plan::Variant kVariant = plan::kEvenForward[kIndex];
+__global__ void __launch_bounds__(plan::kFullForward[kIndex].max_threads,
+                                  (resident_blocks<D, P>(plan::kFullForward[kIndex])))
+    full_forward(const __grid_constant__ FullArgs args) {
+  constexpr plan::Variant kVariant = plan::kFullForward[kIndex];
   constexpr int K = kVariant.holds;
   constexpr bool kPreloads = kVariant.preloads;
   constexpr int N = kPackElements<D>;
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(plan::kEvenForward[kIndex].max_threads,
   // Where registers allow, all that comes after the fold is prepared while the row loads.
   char* to = kPreloads ? output() : nullptr;
   constexpr bool kQuick = kVariant.team != plan::Team::any;
-  std::conditional_t<kQuick, QuickFold<kVariant.team>, TeamFold> fold(shared_memory(), gridDim.y);
+  std::conditional_t<kQuick, FullFold<kVariant.team>, TeamFold> fold(shared_memory(), gridDim.y);
   const bool any_saved = args.rstd != nullptr || args.mean != nullptr;
   const unsigned saver = kQuick ? computed_once(any_saved ? first : 1) : first;
 
@@ -110,9 +110,9 @@ __global__ void __launch_bounds__(plan::kEvenForward[kIndex].max_threads,
 
 }  // namespace
 
-void launch_even(const RowNormForward& args, const plan::RowPass& pass, const Context& context) {
+void launch_full(const RowNormForward& args, const plan::RowPass& pass, const Context& context) {
   const int size = size_of(args.input.dtype);
-  const EvenArgs even = {static_cast<const char*>(args.input.data),
+  const FullArgs full = {static_cast<const char*>(args.input.data),
                          static_cast<const char*>(args.weight.data),
                          static_cast<const char*>(args.bias.data),
                          static_cast<char*>(args.output.data),
@@ -123,10 +123,10 @@ void launch_even(const RowNormForward& args, const plan::RowPass& pass, const Co
                          args.eps,
                          args.mean,
                          args.rstd};
-  with_direct_kernel<plan::kEvenForward.size()>(
+  with_register_kernel<plan::kFullForward.size()>(
       args, pass, [&](auto math, auto data, auto parameters, auto index) {
-        launch<even_forward<decltype(math), decltype(data)::value, decltype(parameters)::value,
-                            decltype(index)::value>>(direct_launch(pass), context, even);
+        launch<full_forward<decltype(math), decltype(data)::value, decltype(parameters)::value,
+                            decltype(index)::value>>(register_launch(pass), context, full);
       });
 }
 

@@ -32,8 +32,8 @@ __device__ __forceinline__ float4 await_post(const float4* mailbox) {
 
 // Posts this piece's statistic, and shares out all pieces' over the team for it to fold.
 template <class Statistic>
-__device__ __forceinline__ Statistic relay(const Statistic& of_piece, float4* mailboxes,
-                                           unsigned piece, unsigned pieces) {
+__device__ __forceinline__ Statistic grid_reduce(const Statistic& of_piece, float4* mailboxes,
+                                                 unsigned piece, unsigned pieces) {
   static_assert(sizeof(Statistic) < sizeof(float4));
   if (threadIdx.x == 0) post(mailboxes + piece, to_slot(of_piece));
   Statistic own = {};

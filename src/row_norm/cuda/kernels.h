@@ -1,4 +1,4 @@
-// The row norms' kernels, one launch each. row_norm.cu strings them together.
+// The row norms' kernels, one launch each. run.cu strings them together.
 #pragma once
 
 #include "common/cuda/device.h"
@@ -8,12 +8,12 @@ namespace foldnorm::cuda {
 
 enum class Phase : std::uint8_t {
   whole,  // fold each row on chip, then map it
-  relay,  // the same, but its pieces meet in the mailboxes at `statistics`
+  grid,   // the same, but its pieces meet in the mailboxes at `statistics`
   fold,   // only fold: each warp's statistic goes to `statistics`
   map,    // only map: each row's total comes from `statistics`, if it is needed
 };
 
-struct StagedStep {
+struct PipelinedStep {
   plan::RowPass pass;
   Phase phase = Phase::whole;
   void* statistics = nullptr;
@@ -21,16 +21,19 @@ struct StagedStep {
   float* partial_gradients = nullptr;
 };
 
-void launch_direct(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
-void launch_direct(const RowNormBackward& args, const plan::RowPass& pass,
-                   const plan::ColumnBlocks& blocks, float* partial_gradients,
-                   const Context& context);
-void launch_even(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
+void launch_register(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
+void launch_register(const RowNormBackward& args, const plan::RowPass& pass,
+                     const plan::ColumnBlocks& blocks, float* partial_gradients,
+                     const Context& context);
+void launch_full(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
 void launch_widening(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
-void launch_shifted(const RowNormForward& args, const plan::RowPass& pass, const Context& context);
-void launch_resident(const RowNormForward& args, const plan::RowPass& pass, const Context& context,
-                     std::byte* mailboxes);
-void launch_staged(const RowNormForward& args, const StagedStep& step, const Context& context);
-void launch_staged(const RowNormBackward& args, const StagedStep& step, const Context& context);
+void launch_unaligned(const RowNormForward& args, const plan::RowPass& pass,
+                      const Context& context);
+void launch_cooperative(const RowNormForward& args, const plan::RowPass& pass,
+                        const Context& context, std::byte* mailboxes);
+void launch_pipelined(const RowNormForward& args, const PipelinedStep& step,
+                      const Context& context);
+void launch_pipelined(const RowNormBackward& args, const PipelinedStep& step,
+                      const Context& context);
 
 }  // namespace foldnorm::cuda

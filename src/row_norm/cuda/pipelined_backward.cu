@@ -4,14 +4,14 @@ namespace foldnorm::cuda {
 namespace {
 
 template <class Math, class AnyStager>
-class StagedBackward {
+class PipelinedBackward {
  public:
   using Args = RowNormBackward;
   using Statistic = typename Math::template GradientSums<>;
   using Stager = AnyStager;
   using Slice = typename Stager::Slice;
   static constexpr int kInputs = 3;
-  static constexpr bool kRelays = true;
+  static constexpr bool kReducesInGrid = true;
   // The general kernels for whole packs have no registers to spare before the map.
   static constexpr int kEarlyInputs = Stager::kGeneral && Slice::kPack > 1 ? 0 : 2;
 
@@ -19,9 +19,9 @@ class StagedBackward {
     return i == 0 ? args.input : i == 1 ? args.grad_output : args.grad_sum;
   }
 
-  __device__ __forceinline__ StagedBackward(const Args& args, const StagedStep& step,
-                                            const Slice& slice, const Stager& stager,
-                                            float inverse_width)
+  __device__ __forceinline__ PipelinedBackward(const Args& args, const PipelinedStep& step,
+                                               const Slice& slice, const Stager& stager,
+                                               float inverse_width)
       : args_(args), step_(step), slice_(slice), stager_(stager), inverse_width_(inverse_width) {
     load_parameter(slice, args.weight, offset_of_weight(args), kNoWeight, gain_);
   }
@@ -115,7 +115,7 @@ class StagedBackward {
   }
 
   const Args& args_;
-  const StagedStep& step_;
+  const PipelinedStep& step_;
   const Slice& slice_;
   const Stager& stager_;
   float inverse_width_;
@@ -130,9 +130,10 @@ class StagedBackward {
 
 }  // namespace
 
-void launch_staged(const RowNormBackward& args, const StagedStep& step, const Context& context) {
-  launch_staged_rows<StagedBackward, plan::kStagedBackward, plan::kRaggedBackward>(args, step,
-                                                                                   context);
+void launch_pipelined(const RowNormBackward& args, const PipelinedStep& step,
+                      const Context& context) {
+  launch_pipelined_rows<PipelinedBackward, plan::kPipelinedBackward, plan::kRaggedBackward>(
+      args, step, context);
 }
 
 }  // namespace foldnorm::cuda

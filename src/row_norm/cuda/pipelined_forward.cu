@@ -4,7 +4,7 @@ namespace foldnorm::cuda {
 namespace {
 
 template <class Math, class AnyStager>
-class StagedForward {
+class PipelinedForward {
  public:
   using Args = RowNormForward;
   using Statistic = typename Math::Statistic;
@@ -12,15 +12,15 @@ class StagedForward {
   using Slice = typename Stager::Slice;
   static constexpr int kInputs = 2;
   static constexpr int kEarlyInputs = 2;
-  static constexpr bool kRelays = false;
+  static constexpr bool kReducesInGrid = false;
 
   static __device__ __forceinline__ const ConstRows& input(const Args& args, int i) {
     return i == 0 ? args.input : args.residual;
   }
 
-  __device__ __forceinline__ StagedForward(const Args& args, const StagedStep& step,
-                                           const Slice& slice, const Stager& stager,
-                                           float inverse_width)
+  __device__ __forceinline__ PipelinedForward(const Args& args, const PipelinedStep& step,
+                                              const Slice& slice, const Stager& stager,
+                                              float inverse_width)
       : args_(args), step_(step), slice_(slice), stager_(stager), inverse_width_(inverse_width) {
     load_parameter(slice, args.weight, offset_of_weight(args), kNoWeight, gain_);
     load_parameter(slice, args.bias, kNoBias, kNoBias, bias_);
@@ -52,7 +52,7 @@ class StagedForward {
 
  private:
   const Args& args_;
-  const StagedStep& step_;
+  const PipelinedStep& step_;
   const Slice& slice_;
   const Stager& stager_;
   float inverse_width_;
@@ -63,9 +63,10 @@ class StagedForward {
 
 }  // namespace
 
-void launch_staged(const RowNormForward& args, const StagedStep& step, const Context& context) {
-  launch_staged_rows<StagedForward, plan::kStagedForward, plan::kRaggedForward>(args, step,
-                                                                                context);
+void launch_pipelined(const RowNormForward& args, const PipelinedStep& step,
+                      const Context& context) {
+  launch_pipelined_rows<PipelinedForward, plan::kPipelinedForward, plan::kRaggedForward>(args, step,
+                                                                                         context);
 }
 
 }  // namespace foldnorm::cuda

@@ -1,4 +1,4 @@
-// The staged skeleton: a team keeps its columns and walks down many rows, the next of which are
+// The pipelined skeleton: a team keeps its columns and walks down many rows, the next of which are
 // already on their way into shared memory. What belongs to a column, such as a weight or the sum
 // of its gradient, stays in registers.
 //
@@ -6,7 +6,7 @@
 //   Args, Statistic         its arguments, and what a row folds into
 //   input(args, i)          the i-th of its kInputs operands, which may be absent
 //   kEarlyInputs            how many of them may be overwritten before map()
-//   kRelays                 whether it has Phase::relay
+//   kReducesInGrid          whether it has Phase::grid
 //   look_ahead(row)         starts loading what it needs of the next row beside those
 //   load(row, stage)        takes the row from shared memory
 //   fold()                  returns the thread's Statistic
@@ -40,8 +40,9 @@ __device__ __forceinline__ bool repeats_one_row(const ConstRows& rows) {
 
 template <class Op, int kMaxThreads>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    staged_rows(const __grid_constant__ typename Op::Args args,
-                const __grid_constant__ StagedStep step, Schedule schedule, float inverse_width) {
+    pipelined_rows(const __grid_constant__ typename Op::Args args,
+                   const __grid_constant__ PipelinedStep step, Schedule schedule,
+                   float inverse_width) {
   using Statistic = typename Op::Statistic;
   const plan::RowPass& pass = step.pass;
   const plan::Staging& staging = pass.staging;
@@ -100,12 +101,13 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       }
     } else if (step.phase != Phase::map) {
       total = fold(total);
-      if (Op::kRelays && step.phase == Phase::relay) {
-        if (row < args.rows) total = relay(total, statistics + row * gridDim.x, piece, gridDim.x);
+      if (Op::kReducesInGrid && step.phase == Phase::grid) {
+        if (row < args.rows)
+          total = grid_reduce(total, statistics + row * gridDim.x, piece, gridDim.x);
         total = fold(total);
       }
     }
-    // Loads return in order. Here the copies hold up neither a relay nor the look ahead.
+    // Loads return in order. Here the copies hold up neither a grid reduction nor the look ahead.
     const auto refill = [&](int first, int end) {
       stager.sync();
       fetch(turn + staging.stages, row + schedule.fetch_ahead, stage, first, end);
@@ -122,7 +124,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 // Launches Op<Math, Stager> in the variant that the plan chose from one of the two lists.
 template <template <class, class> class Op, const auto& kVariants, const auto& kRaggedVariants,
           class Args>
-void launch_staged_rows(const Args& args, const StagedStep& step, const Context& context) {
+void launch_pipelined_rows(const Args& args, const PipelinedStep& step, const Context& context) {
   const plan::RowPass& pass = step.pass;
   const Geometry& geometry = pass.geometry;
   const Launch shape = {.grid = dim3(geometry.pieces, geometry.row_blocks),
@@ -130,7 +132,7 @@ void launch_staged_rows(const Args& args, const StagedStep& step, const Context&
                         .cluster = dim3(geometry.cluster),
                         .shared_bytes = pass.shared_bytes,
                         .overlaps = pass.overlaps,
-                        .all_at_once = geometry.relayed};
+                        .all_at_once = geometry.reduces_in_grid};
   const std::int64_t rows_in_turn = geometry.row_blocks * geometry.teams;
   const auto turns = static_cast<int>(ceil_div(args.rows, rows_in_turn));
   const std::int64_t row_step = pass.reversed ? -rows_in_turn : rows_in_turn;
@@ -139,8 +141,8 @@ void launch_staged_rows(const Args& args, const StagedStep& step, const Context&
   with_norm(args.norm, [&](auto math) {
     const auto launch_with = [&](auto stager, auto threads) {
       using Kernel = Op<decltype(math), typename decltype(stager)::type>;
-      launch<staged_rows<Kernel, decltype(threads)::value>>(shape, context, args, step, schedule,
-                                                            inverse_of(args.width));
+      launch<pipelined_rows<Kernel, decltype(threads)::value>>(shape, context, args, step, schedule,
+                                                               inverse_of(args.width));
     };
     if (pass.pack == 1) {
       return with_index<kRaggedVariants.size()>(pass.variant, [&](auto index) {

@@ -11,15 +11,15 @@ template <class Math, DType D, DType P, int K, int kLanes>
 __device__ __forceinline__ void input_gradient(const RowNormBackward& args, int packs,
                                                float inverse_width, unsigned row_block,
                                                bool has_partials) {
-  constexpr int N = DirectRow<D, K, kLanes>::N;
-  const DirectRow<D, K, kLanes> row(args.rows, args.width, packs, row_block);
+  constexpr int N = RegisterRow<D, K, kLanes>::N;
+  const RegisterRow<D, K, kLanes> row(args.rows, args.width, packs, row_block);
   await_previous_kernel();
   if (has_partials) let_next_kernel_start();
   Pack<D, N> input[K];
   Pack<D, N> grad_output[K];
   row.load(args.input, input);
   row.load(args.grad_output, grad_output);
-  const DirectParameter<P, D, K, true, kLanes> weight(row, args.weight);
+  const RegisterParameter<P, D, K, true, kLanes> weight(row, args.weight);
   const RowScale scale = Math::saved(args, row.index);
   TeamFold fold(shared_memory(), gridDim.y);
 
@@ -53,15 +53,15 @@ __device__ __forceinline__ void input_gradient(const RowNormBackward& args, int 
 }
 
 // A thread's columns of one row: a pack, or two single elements that are a warp apart.
-template <DType D, bool kSingles>
+template <DType D, bool kScalar>
 struct Columns {
-  static constexpr int N = kSingles ? plan::kSingleColumns : kPackElements<D>;
-  Pack<D, kSingles ? 1 : N> packs[kSingles ? N : 1];
+  static constexpr int N = kScalar ? plan::kScalarColumns : kPackElements<D>;
+  Pack<D, kScalar ? 1 : N> packs[kScalar ? N : 1];
 
   static __device__ __forceinline__ Columns load(const ConstRows& rows, int row, int column,
                                                  int width) {
     Columns own = {};
-    if constexpr (kSingles) {
+    if constexpr (kScalar) {
       // They cannot pay for address(). The plan sees to it that this is enough.
       const int index = row * static_cast<int>(rows.stride) + column;
       const char* first = static_cast<const char*>(rows.data) + std::int64_t{index} * kSizeOf<D>;
@@ -76,20 +76,20 @@ struct Columns {
   }
 
   __device__ __forceinline__ float operator[](int j) const {
-    return kSingles ? packs[kSingles ? j : 0][0] : packs[0][j];
+    return kScalar ? packs[kScalar ? j : 0][0] : packs[0][j];
   }
 };
 
 // The block takes `lanes` threads' columns of some rows, and its threads share out those rows.
-template <class Math, DType D, bool kSingles>
+template <class Math, DType D, bool kScalar>
 __device__ __forceinline__ void sum_columns(const RowNormBackward& args,
                                             const plan::ColumnBlocks& blocks, unsigned block,
                                             float* partials) {
-  using Own = Columns<D, kSingles>;
+  using Own = Columns<D, kScalar>;
   constexpr int N = Own::N;
-  constexpr int kRowsInFlight = kSingles ? 5 : 4;  // as registers allow
+  constexpr int kRowsInFlight = kScalar ? 5 : 4;  // as registers allow
   const auto width = static_cast<int>(args.width);
-  const int lanes = kSingles ? kWarp : blocks.lanes;
+  const int lanes = kScalar ? kWarp : blocks.lanes;
   const int threads = static_cast<int>(blockDim.x * blockDim.y);
   const int thread = static_cast<int>(threadIdx.y * blockDim.x + threadIdx.x);
   const int lane_bits = log2_of(lanes);
@@ -97,7 +97,7 @@ __device__ __forceinline__ void sum_columns(const RowNormBackward& args,
   const int row_block = block / blocks.by_across;
   const int row_step = (threads >> lane_bits) * blocks.down;
   const int tile_first = (block - row_block * blocks.across) * lanes * N;
-  const int column = tile_first + lane * (kSingles ? 1 : N);
+  const int column = tile_first + lane * (kScalar ? 1 : N);
   const bool for_weight = args.grad_weight.data != nullptr;
   await_previous_kernel();
   if (partials != nullptr) let_next_kernel_start();
@@ -142,7 +142,7 @@ __device__ __forceinline__ void sum_columns(const RowNormBackward& args,
   auto* by_layer = reinterpret_cast<float*>(shared_memory());  // [layer][parameter][column]
   if (thread % kWarp < lanes) {
     float* own = by_layer + (thread >> layer_bits) * 2 * columns + (column - tile_first);
-    if constexpr (kSingles) {
+    if constexpr (kScalar) {
       unrolled<2 * N>([&](int j) { own[j * kWarp] = sums[j]; });
     } else {
       Pack<DType::float32, N>::round(sums).store(own);
@@ -161,16 +161,16 @@ __device__ __forceinline__ void sum_columns(const RowNormBackward& args,
             DType::float32};
     }
     store_four(to, at, sum_layers(by_layer + i, threads >> layer_bits, 2 * columns).value,
-               kSingles ? width - at : 4);
+               kScalar ? width - at : 4);
   }
 }
 
 // The column blocks come first in the grid, since they take longest.
 template <class Math, DType D, DType P, int K, int kLanes, int kMaxThreads>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    direct_backward(const __grid_constant__ RowNormBackward args, int packs, float inverse_width,
-                    int column_clusters, const __grid_constant__ plan::ColumnBlocks blocks,
-                    float* partials) {
+    register_backward(const __grid_constant__ RowNormBackward args, int packs, float inverse_width,
+                      int column_clusters, const __grid_constant__ plan::ColumnBlocks blocks,
+                      float* partials) {
   if (blockIdx.x < column_clusters) {
     sum_columns<Math, D, kLanes != 0>(args, blocks, blockIdx.x * gridDim.y + blockIdx.y, partials);
   } else {
@@ -181,19 +181,19 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
 }  // namespace
 
-void launch_direct(const RowNormBackward& args, const plan::RowPass& pass,
-                   const plan::ColumnBlocks& blocks, float* partial_gradients,
-                   const Context& context) {
-  with_packs_or_singles<plan::kDirectBackward.size()>(
-      args, pass, [&](auto math, auto data, auto parameters, auto index, auto singles) {
-        constexpr bool kSingles = decltype(singles)::value;
+void launch_register(const RowNormBackward& args, const plan::RowPass& pass,
+                     const plan::ColumnBlocks& blocks, float* partial_gradients,
+                     const Context& context) {
+  with_packs_or_scalars<plan::kRegisterBackward.size()>(
+      args, pass, [&](auto math, auto data, auto parameters, auto index, auto scalar) {
+        constexpr bool kScalar = decltype(scalar)::value;
         constexpr plan::Variant kVariant =
-            (kSingles ? plan::kSinglesVariants.data()
-                      : plan::kDirectBackward.data())[decltype(index)::value];
-        launch<direct_backward<decltype(math), decltype(data)::value, decltype(parameters)::value,
-                               kVariant.holds, kSingles ? plan::lanes_of_singles(kVariant) : 0,
-                               kVariant.max_threads>>(
-            direct_launch(pass, blocks.count), context, args, pass.geometry.packs,
+            (kScalar ? plan::kScalarVariants.data()
+                     : plan::kRegisterBackward.data())[decltype(index)::value];
+        launch<register_backward<decltype(math), decltype(data)::value, decltype(parameters)::value,
+                                 kVariant.holds, kScalar ? plan::scalar_lanes(kVariant) : 0,
+                                 kVariant.max_threads>>(
+            register_launch(pass, blocks.count), context, args, pass.geometry.packs,
             inverse_of(args.width), blocks.count / pass.geometry.pieces, blocks, partial_gradients);
       });
 }

@@ -4,13 +4,13 @@
 namespace foldnorm::cuda {
 namespace {
 
-template <int kIndex, bool kSingles>
+template <int kIndex, bool kScalar>
 constexpr plan::Variant kVariantOf =
-    (kSingles ? plan::kSinglesVariants.data() : plan::kDirectForward.data())[kIndex];
+    (kScalar ? plan::kScalarVariants.data() : plan::kRegisterForward.data())[kIndex];
 
 template <DType D, int K, int kLanes, int N>
 __device__ __forceinline__ void add_residual(const RowNormForward& args,
-                                             const DirectRow<D, K, kLanes>& row,
+                                             const RegisterRow<D, K, kLanes>& row,
                                              Pack<D, N> (&input)[K]) {
   Pack<D, N> residual[K];
   row.load(args.residual, residual);
@@ -35,22 +35,22 @@ constexpr int registers_for(plan::Variant variant) {
   return std::min(even_share + (tight && variant.holds == 4 && variant.blocks > 1 ? 8 : 0), 255);
 }
 
-template <class Math, DType D, DType P, int kIndex, bool kSingles>
-__global__ void __maxnreg__((registers_for<D, P>(kVariantOf<kIndex, kSingles>)))
-    direct_forward(const __grid_constant__ RowNormForward args, int packs, float inverse_width,
-                   bool usual) {
-  constexpr plan::Variant kVariant = kVariantOf<kIndex, kSingles>;
+template <class Math, DType D, DType P, int kIndex, bool kScalar>
+__global__ void __maxnreg__((registers_for<D, P>(kVariantOf<kIndex, kScalar>)))
+    register_forward(const __grid_constant__ RowNormForward args, int packs, float inverse_width,
+                     bool usual) {
+  constexpr plan::Variant kVariant = kVariantOf<kIndex, kScalar>;
   constexpr int K = kVariant.holds;
-  constexpr int kLanes = kSingles ? plan::lanes_of_singles(kVariant) : 0;
-  constexpr int N = DirectRow<D, K, kLanes>::N;
-  const DirectRow<D, K, kLanes> row(args.rows, args.width, packs, blockIdx.x);
+  constexpr int kLanes = kScalar ? plan::scalar_lanes(kVariant) : 0;
+  constexpr int N = RegisterRow<D, K, kLanes>::N;
+  const RegisterRow<D, K, kLanes> row(args.rows, args.width, packs, blockIdx.x);
   await_previous_kernel();
   Pack<D, N> input[K];
   row.load(args.input, input);
   if (args.residual.data != nullptr) [[unlikely]]
     add_residual(args, row, input);
-  const DirectParameter<P, D, K, kVariant.preloads, kLanes> weight(row, args.weight);
-  const DirectParameter<P, D, K, kVariant.preloads, kLanes> bias(row, args.bias);
+  const RegisterParameter<P, D, K, kVariant.preloads, kLanes> weight(row, args.weight);
+  const RegisterParameter<P, D, K, kVariant.preloads, kLanes> bias(row, args.bias);
   TeamFold fold(shared_memory(), gridDim.y);
 
   float x[K * N];
@@ -85,12 +85,13 @@ __global__ void __maxnreg__((registers_for<D, P>(kVariantOf<kIndex, kSingles>)))
 
 }  // namespace
 
-void launch_direct(const RowNormForward& args, const plan::RowPass& pass, const Context& context) {
-  with_packs_or_singles<plan::kDirectForward.size()>(
-      args, pass, [&](auto math, auto data, auto parameters, auto index, auto singles) {
-        launch<direct_forward<decltype(math), decltype(data)::value, decltype(parameters)::value,
-                              decltype(index)::value, decltype(singles)::value>>(
-            direct_launch(pass), context, args, pass.geometry.packs, inverse_of(args.width),
+void launch_register(const RowNormForward& args, const plan::RowPass& pass,
+                     const Context& context) {
+  with_packs_or_scalars<plan::kRegisterForward.size()>(
+      args, pass, [&](auto math, auto data, auto parameters, auto index, auto scalar) {
+        launch<register_forward<decltype(math), decltype(data)::value, decltype(parameters)::value,
+                                decltype(index)::value, decltype(scalar)::value>>(
+            register_launch(pass), context, args, pass.geometry.packs, inverse_of(args.width),
             has_usual_parameters(args));
       });
 }

@@ -1,4 +1,4 @@
-// The direct skeleton: a team loads one row into registers, folds it, maps it and ends. The
+// The register skeleton: a team loads one row into registers, folds it, maps it and ends. The
 // hardware hands out the blocks, which keeps memory busier than any fixed schedule.
 #pragma once
 
@@ -16,11 +16,15 @@ __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// An *opaque zero*: no grid has a third dimension, but the assembler cannot know. Adding it makes a
+// value seem new, so what was derived from the old one is not kept in registers.
+__device__ __forceinline__ unsigned opaque_zero() { return blockIdx.z; }
+
 // Makes the words seem to change, or the assembler would unpack them early and keep the floats.
 template <DType D>
 __device__ __forceinline__ void keep_packed(Pack<D>& pack) {
   if constexpr (kSizeOf<D> < 4) {
-    for (std::uint32_t& word : pack.word) word = computed_once(word + blockIdx.z);
+    for (std::uint32_t& word : pack.word) word = computed_once(word + opaque_zero());
   }
 }
 
@@ -38,14 +42,14 @@ __device__ __forceinline__ void unpack_again(Pack<D> (&packs)[K], float* values)
 // With kLanes, its packs are single elements, which suit any width and alignment. The team then has
 // that many lanes in a warp, so that their distances are constants.
 template <DType D, int K, int kLanes = 0>
-class DirectRow : public PackSlice<kLanes == 0 ? kPackElements<D> : 1, K, int> {
+class RegisterRow : public PackSlice<kLanes == 0 ? kPackElements<D> : 1, K, int> {
  public:
-  static constexpr int N = DirectRow::kPack;
+  static constexpr int N = RegisterRow::kPack;
   using Values = Pack<D, N>;
 
   // A team past the last row repeats that row and writes nothing, so it can join every barrier.
-  __device__ __forceinline__ DirectRow(std::int64_t rows, std::int64_t width, int packs,
-                                       unsigned row_block, unsigned row_in_block = threadIdx.y)
+  __device__ __forceinline__ RegisterRow(std::int64_t rows, std::int64_t width, int packs,
+                                         unsigned row_block, unsigned row_in_block = threadIdx.y)
       : PackSlice<N, K, int>(static_cast<int>(width), packs, blockIdx.y,
                              N == 1 ? kLanes : team_lanes()) {
     const std::int64_t own = std::int64_t{row_block} * blockDim.y + row_in_block;
@@ -84,7 +88,7 @@ class DirectRow : public PackSlice<kLanes == 0 ? kPackElements<D> : 1, K, int> {
 
   // Frees the registers in which the compiler would keep each column_of() for its next use.
   __device__ __forceinline__ void forget_columns() {
-    this->first = computed_once(this->first + static_cast<int>(blockIdx.z));
+    this->first = computed_once(this->first + static_cast<int>(opaque_zero()));
   }
 
   template <DType P>
@@ -120,12 +124,12 @@ class DirectRow : public PackSlice<kLanes == 0 ? kPackElements<D> : 1, K, int> {
 // A thread's share of a weight or bias. With kHeld it is loaded at once, so that its latency hides
 // behind the row's.
 template <DType P, DType D, int K, bool kHeld, int kLanes = 0>
-class DirectParameter {
+class RegisterParameter {
  public:
-  using Row = DirectRow<D, K, kLanes>;
+  using Row = RegisterRow<D, K, kLanes>;
   using Values = Pack<P, Row::N>;
 
-  __device__ __forceinline__ DirectParameter(const Row& row, const ConstVector& vector)
+  __device__ __forceinline__ RegisterParameter(const Row& row, const ConstVector& vector)
       : row_(row), vector_(vector) {
     if constexpr (kHeld) {
       unrolled<K>([&](int k) { held_[k] = vector.data != nullptr ? load(k) : Values{}; });
@@ -161,11 +165,11 @@ class DirectParameter {
 
 // Calls body(maths, input's dtype tag, parameters' dtype tag, index of the variant).
 template <int kVariants, class Args, class Body>
-void with_direct_kernel(const Args& args, const plan::RowPass& pass, Body&& body) {
+void with_register_kernel(const Args& args, const plan::RowPass& pass, Body&& body) {
   with_norm(args.norm, [&](auto math) {
     with_dtype(args.input.dtype, [&](auto data) {
       with_index<kVariants>(pass.variant, [&](auto index) {
-        if (plan::direct_parameters(args) == DType::float32) {
+        if (plan::parameter_dtype(args) == DType::float32) {
           body(math, data, DTypeTag<DType::float32>{}, index);
         } else {
           body(math, data, data, index);
@@ -177,17 +181,17 @@ void with_direct_kernel(const Args& args, const plan::RowPass& pass, Body&& body
 
 // The same for a kernel that is also compiled for single elements. A last argument says which.
 template <int kVariants, class Args, class Body>
-void with_packs_or_singles(const Args& args, const plan::RowPass& pass, Body&& body) {
+void with_packs_or_scalars(const Args& args, const plan::RowPass& pass, Body&& body) {
   if (pass.pack == 1) {
-    with_direct_kernel<plan::kSinglesVariants.size()>(
+    with_register_kernel<plan::kScalarVariants.size()>(
         args, pass, [&](auto... choices) { body(choices..., std::true_type{}); });
   } else {
-    with_direct_kernel<kVariants>(args, pass,
-                                  [&](auto... choices) { body(choices..., std::false_type{}); });
+    with_register_kernel<kVariants>(args, pass,
+                                    [&](auto... choices) { body(choices..., std::false_type{}); });
   }
 }
 
-inline Launch direct_launch(const plan::RowPass& pass, int extra_blocks = 0) {
+inline Launch register_launch(const plan::RowPass& pass, int extra_blocks = 0) {
   const Geometry& geometry = pass.geometry;
   return {.grid = dim3(geometry.row_blocks + extra_blocks / geometry.pieces, geometry.pieces),
           .block = dim3(geometry.threads, geometry.teams),

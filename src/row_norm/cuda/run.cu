@@ -61,11 +61,11 @@ __global__ void __launch_bounds__(1024)
 // Folds split rows into their totals, and returns the step that maps them. The fold runs in the
 // opposite direction, so that the map starts on what L2 still holds.
 template <class Statistic, class Args>
-StagedStep fold_split_rows(const Args& args, const plan::RowNormPlan& plan, const Context& context,
-                           std::byte* workspace) {
-  StagedStep step = {.pass = plan.pass, .phase = Phase::fold, .statistics = workspace};
+PipelinedStep fold_split_rows(const Args& args, const plan::RowNormPlan& plan,
+                              const Context& context, std::byte* workspace) {
+  PipelinedStep step = {.pass = plan.pass, .phase = Phase::fold, .statistics = workspace};
   step.pass.reversed = !step.pass.reversed;
-  launch_staged(args, step, context);
+  launch_pipelined(args, step, context);
   auto* totals = reinterpret_cast<float4*>(workspace + plan.partials_bytes);
   const Geometry& geometry = step.pass.geometry;
   launch_merge_rows<Statistic>(workspace, args.rows, geometry.pieces * geometry.team_warps(),
@@ -81,16 +81,17 @@ RowNormBackward without_input_gradient(RowNormBackward args) {
 }
 
 // Runs a step that also gives the parameter gradients, if any are wanted.
-void run_with_gradients(const RowNormBackward& args, StagedStep step, const plan::RowNormPlan& plan,
-                        const Context& context, std::byte* workspace) {
+void run_with_gradients(const RowNormBackward& args, PipelinedStep step,
+                        const plan::RowNormPlan& plan, const Context& context,
+                        std::byte* workspace) {
   if (plan.gradients_bytes > 0) {
     step.partial_gradients =
         reinterpret_cast<float*>(workspace + plan.partials_bytes + plan.totals_bytes);
   }
-  if (step.pass.skeleton == plan::Skeleton::direct) {
-    launch_direct(args, step.pass, plan.column_blocks, step.partial_gradients, context);
+  if (step.pass.skeleton == plan::Skeleton::registers) {
+    launch_register(args, step.pass, plan.column_blocks, step.partial_gradients, context);
   } else {
-    launch_staged(args, step, context);
+    launch_pipelined(args, step, context);
   }
   if (plan.gradients_bytes == 0) return;
   const int threads = plan.sum_lanes * plan.sum_depth;
@@ -109,22 +110,22 @@ template <>
 void run(const RowNormForward& args, const plan::RowNormPlan& plan, const Context& context,
          std::byte* workspace) {
   const plan::RowPass& pass = plan.pass;
-  if (pass.skeleton == plan::Skeleton::direct) return launch_direct(args, pass, context);
-  if (pass.skeleton == plan::Skeleton::even) return launch_even(args, pass, context);
+  if (pass.skeleton == plan::Skeleton::registers) return launch_register(args, pass, context);
+  if (pass.skeleton == plan::Skeleton::full) return launch_full(args, pass, context);
   if (pass.skeleton == plan::Skeleton::widening) return launch_widening(args, pass, context);
-  if (pass.skeleton == plan::Skeleton::shifted) return launch_shifted(args, pass, context);
-  if (pass.skeleton == plan::Skeleton::resident) {
+  if (pass.skeleton == plan::Skeleton::unaligned) return launch_unaligned(args, pass, context);
+  if (pass.skeleton == plan::Skeleton::cooperative) {
     clear(workspace, plan.partials_bytes, context);
-    return launch_resident(args, pass, context, workspace);
+    return launch_cooperative(args, pass, context, workspace);
   }
-  if (!pass.geometry.split()) return launch_staged(args, {.pass = pass}, context);
+  if (!pass.geometry.split()) return launch_pipelined(args, {.pass = pass}, context);
 
   RowNormForward folding = args;
   folding.weight = folding.bias = {};
   with_norm(args.norm, [&](auto math) {
     using Statistic = typename decltype(math)::Statistic;
-    launch_staged(plan::after_fold(args),
-                  fold_split_rows<Statistic>(folding, plan, context, workspace), context);
+    launch_pipelined(plan::after_fold(args),
+                     fold_split_rows<Statistic>(folding, plan, context, workspace), context);
   });
 }
 
@@ -136,10 +137,10 @@ void run(const RowNormBackward& args, const plan::RowNormPlan& plan, const Conte
     summing.weight = {};
     return run_with_gradients(summing, {plan.pass, Phase::map}, plan, context, workspace);
   }
-  StagedStep step = {.pass = plan.pass};
-  if (plan.pass.geometry.relayed) {
+  PipelinedStep step = {.pass = plan.pass};
+  if (plan.pass.geometry.reduces_in_grid) {
     clear(workspace, plan.partials_bytes, context);
-    step = {.pass = plan.pass, .phase = Phase::relay, .statistics = workspace};
+    step = {.pass = plan.pass, .phase = Phase::grid, .statistics = workspace};
   } else if (plan.pass.geometry.split()) {
     RowNormBackward folding = without_input_gradient(args);
     folding.grad_weight = folding.grad_bias = {};

@@ -1,4 +1,4 @@
-// The direct forward pass for widths that are not whole packs.
+// The register forward pass for widths that are not whole packs.
 //
 // Each operand starts at its own place in a pack, so a thread loads the two aligned packs around
 // each of its own and shifts. The fold counts columns from the row's start, so that its bits do not
@@ -48,12 +48,12 @@ __device__ __forceinline__ unsigned row_in_block() {
 }
 
 template <class Math, DType D, DType P, int K>
-class ShiftedRow {
+class UnalignedRow {
  public:
   static constexpr int N = kPackElements<D>;
   static constexpr bool kFoldsInStep = K == plan::kInStepPacks;
 
-  __device__ __forceinline__ ShiftedRow(const RowNormForward& args, int packs, int body)
+  __device__ __forceinline__ UnalignedRow(const RowNormForward& args, int packs, int body)
       : args_(args),
         row_(args.rows, body, packs, blockIdx.x, row_in_block()),
         body_(body),
@@ -224,7 +224,7 @@ class ShiftedRow {
   }
 
   const RowNormForward& args_;
-  DirectRow<D, K> row_;
+  RegisterRow<D, K> row_;
   int body_;
   const char* input_;
   char* output_ = nullptr;
@@ -233,25 +233,26 @@ class ShiftedRow {
 };
 
 template <class Math, DType D, DType P, int kIndex>
-__global__ void __launch_bounds__(plan::kShiftedForward[kIndex].max_threads,
-                                  plan::kShiftedForward[kIndex].blocks)
-    shifted_forward(const __grid_constant__ RowNormForward args, int packs, int body,
-                    float inverse_width, bool usual) {
-  constexpr plan::Variant kVariant = plan::kShiftedForward[kIndex];
+__global__ void __launch_bounds__(plan::kUnalignedForward[kIndex].max_threads,
+                                  plan::kUnalignedForward[kIndex].blocks)
+    unaligned_forward(const __grid_constant__ RowNormForward args, int packs, int body,
+                      float inverse_width, bool usual) {
+  constexpr plan::Variant kVariant = plan::kUnalignedForward[kIndex];
   await_previous_kernel();
-  ShiftedRow<Math, D, P, kVariant.holds> row(args, packs, body);
+  UnalignedRow<Math, D, P, kVariant.holds> row(args, packs, body);
   row.map(row.fold(inverse_width), usual);
 }
 
 }  // namespace
 
-void launch_shifted(const RowNormForward& args, const plan::RowPass& pass, const Context& context) {
-  with_direct_kernel<plan::kShiftedForward.size()>(
+void launch_unaligned(const RowNormForward& args, const plan::RowPass& pass,
+                      const Context& context) {
+  with_register_kernel<plan::kUnalignedForward.size()>(
       args, pass, [&](auto math, auto data, auto parameters, auto index) {
-        launch<shifted_forward<decltype(math), decltype(data)::value, decltype(parameters)::value,
-                               decltype(index)::value>>(
-            direct_launch(pass), context, args, pass.geometry.packs,
-            static_cast<int>(plan::shifted_body(args.width, pass.pack)), inverse_of(args.width),
+        launch<unaligned_forward<decltype(math), decltype(data)::value, decltype(parameters)::value,
+                                 decltype(index)::value>>(
+            register_launch(pass), context, args, pass.geometry.packs,
+            static_cast<int>(plan::unaligned_body(args.width, pass.pack)), inverse_of(args.width),
             plan::suits_lean_map(args));
       });
 }

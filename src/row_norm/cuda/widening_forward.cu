@@ -1,6 +1,6 @@
-// The direct forward kernel for a float32 residual beside 16-bit input. A thread takes the columns
-// of the residual's packs, and so half packs of the input: two packs of the sum side by side would
-// each write half of every sector.
+// The register forward kernel for a float32 residual beside 16-bit input. A thread takes the
+// columns of the residual's packs, and so half packs of the input: two packs of the sum side by
+// side would each write half of every sector.
 #include "row_norm/cuda/kernels.h"
 #include "row_norm/cuda/register_rows.cuh"
 
@@ -15,15 +15,15 @@ __global__ void __launch_bounds__(kVariant.max_threads, kVariant.blocks)
   constexpr DType kWide = DType::float32;
   constexpr int K = kVariant.holds;
   constexpr int N = kPackElements<kWide>;
-  const DirectRow<kWide, K> row(args.rows, args.width, packs, blockIdx.x);
+  const RegisterRow<kWide, K> row(args.rows, args.width, packs, blockIdx.x);
   await_previous_kernel();
   Pack<kWide> residual[K];
   row.load(args.residual, residual);
   Pack<D, N> input[K];
   const char* from = address(args.input, row.index, 0, kSizeOf<D>);
   unrolled<K>([&](int k) { input[k] = Pack<D, N>::load(from + row.column_of(k) * kSizeOf<D>); });
-  const DirectParameter<P, kWide, K, false> weight(row, args.weight);
-  const DirectParameter<P, kWide, K, false> bias(row, args.bias);
+  const RegisterParameter<P, kWide, K, false> weight(row, args.weight);
+  const RegisterParameter<P, kWide, K, false> bias(row, args.bias);
   TeamFold fold(shared_memory(), gridDim.y);
 
   float x[K * N];
@@ -52,10 +52,10 @@ __global__ void __launch_bounds__(kVariant.max_threads, kVariant.blocks)
 
 void launch_widening(const RowNormForward& args, const plan::RowPass& pass,
                      const Context& context) {
-  with_direct_kernel<1>(args, pass, [&](auto math, auto data, auto parameters, auto /*index*/) {
+  with_register_kernel<1>(args, pass, [&](auto math, auto data, auto parameters, auto /*index*/) {
     if constexpr (decltype(data)::value != DType::float32) {
       launch<widening_forward<decltype(math), decltype(data)::value, decltype(parameters)::value>>(
-          direct_launch(pass), context, args, pass.geometry.packs, inverse_of(args.width));
+          register_launch(pass), context, args, pass.geometry.packs, inverse_of(args.width));
     }
   });
 }

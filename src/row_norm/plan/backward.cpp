@@ -2,14 +2,14 @@
 #include <algorithm>
 #include <bit>
 
-#include "common/plan/forced.h"
 #include "row_norm/plan/cuts.h"
+#include "row_norm/plan/forced.h"
 
 namespace foldnorm::plan {
 namespace {
 
 // Summing parameter gradients by columns reads x and dy again, from L2. Up to this size that is
-// quicker than the staged kernel and its partial sums, which cost about 4 µs.
+// quicker than the pipelined kernel and its partial sums, which cost about 4 µs.
 constexpr std::int64_t kMostBytesByColumns = 8 << 20;
 // Up to this many rows for each thread that sums a column, one launch is best.
 constexpr std::int64_t kMostRowsInThread = 16;
@@ -18,17 +18,17 @@ constexpr std::int64_t kMostRowsInThread = 16;
 constexpr std::int64_t kFewRows = 320;
 constexpr int leeway_by_columns(std::int64_t rows) { return rows <= kFewRows ? 2 : 1; }
 
-// Single elements start 5 µs sooner than staged ones, and are slower after this many for each
-// multiprocessor.
-constexpr std::int64_t kMostSingles = 40'000;
+// Single elements start 5 µs sooner than pipelined ones, and are slower after this many for each
+// SM.
+constexpr std::int64_t kMostScalars = 40'000;
 
-constexpr int kDirectThreads = 256;
+constexpr int kRegisterThreads = 256;
 
-// Of a row that is cut only so that more multiprocessors have work.
+// Of a row that is cut only so that more SMs have work.
 constexpr std::int64_t kLeastPieceColumns = 2048;
 
-std::span<const Variant> staged_variants(const RowTraffic& traffic) {
-  return traffic.ragged() ? std::span<const Variant>(kRaggedBackward) : kStagedBackward;
+std::span<const Variant> pipelined_variants(const RowTraffic& traffic) {
+  return traffic.ragged() ? std::span<const Variant>(kRaggedBackward) : kPipelinedBackward;
 }
 
 int floor_power_of_two(std::int64_t value, int least, int most) {
@@ -39,10 +39,9 @@ int floor_power_of_two(std::int64_t value, int least, int most) {
 // Threads across the row in a block that sums columns. Four rows for each thread are best, if that
 // makes at least 32 blocks and leaves half of the card to the rows.
 int column_lanes(std::int64_t rows, std::int64_t row_packs, int threads, const Card& card,
-                 const Forced& forced) {
+                 const RowForced& forced) {
   const int most = threads & -threads;
-  const int most_blocks =
-      threads > kDirectThreads && rows > kFewRows ? card.multiprocessors / 2 : card.multiprocessors;
+  const int most_blocks = threads > kRegisterThreads && rows > kFewRows ? card.sms / 2 : card.sms;
   const std::int64_t fewest = 2 * ceil_div(row_packs, std::max(most_blocks, 1)) - 1;
   const int lanes = forced.lanes.value_or(
       floor_power_of_two(std::max(std::min(4 * threads / rows, row_packs / 32), fewest), 2, most));
@@ -56,30 +55,30 @@ void plan_gradient_sum(const RowTraffic& traffic, std::int64_t sets, const Card&
   if (traffic.gradients == 0 || sets == 1) return;
   plan.gradient_sets = static_cast<int>(sets);
   plan.gradients_bytes = traffic.gradients * sets * partial_pitch(traffic.width) * sizeof(float);
-  // A block for each multiprocessor, and eight loads in flight for each thread.
-  plan.sum_lanes = floor_power_of_two(
-      traffic.gradients * ceil_div(traffic.width, 4) / card.multiprocessors, 2, kWarp);
+  // A block for each SM, and eight loads in flight for each thread.
+  plan.sum_lanes =
+      floor_power_of_two(traffic.gradients * ceil_div(traffic.width, 4) / card.sms, 2, kWarp);
   const std::int64_t depth = round_up(ceil_div(sets, 8), kWarp / plan.sum_lanes);
   plan.sum_depth = static_cast<int>(std::min<std::int64_t>(depth, 512 / plan.sum_lanes));
 }
 
-bool suits_direct(const RowNormBackward& args) {
+bool suits_registers(const RowNormBackward& args) {
   return args.grad_input.data != nullptr && args.grad_residual.data == nullptr &&
          args.rows < (1 << 30) &&
-         (args.weight.data == nullptr || args.weight.dtype == direct_parameters(args));
+         (args.weight.data == nullptr || args.weight.dtype == parameter_dtype(args));
 }
 
 // Each thread takes `columns`. With `least_rows` for each, the rows are shared out over about one
-// block for each multiprocessor.
+// block for each SM.
 RowNormPlan with_column_blocks(const RowPass& pass, const RowTraffic& traffic, int lanes,
                                int columns, std::optional<int> least_rows, const Card& card,
-                               const Forced& forced) {
+                               const RowForced& forced) {
   const int threads = pass.geometry.block_threads();
   const auto across = static_cast<int>(ceil_div(traffic.width, lanes * columns));
   std::int64_t down = 1;
   if (least_rows) {
     down =
-        std::min({ceil_div<std::int64_t>(card.multiprocessors, across),
+        std::min({ceil_div<std::int64_t>(card.sms, across),
                   ceil_div(traffic.rows * lanes, *least_rows * threads), most_row_blocks(traffic)});
   }
   down = forced.row_blocks.value_or(down);
@@ -93,7 +92,7 @@ RowNormPlan with_column_blocks(const RowPass& pass, const RowTraffic& traffic, i
 }
 
 std::optional<RowNormPlan> plan_packs(const RowTraffic& traffic, const Card& card,
-                                      const Forced& forced) {
+                                      const RowForced& forced) {
   const std::int64_t rows = traffic.rows;
   const std::int64_t packs = traffic.row_packs();
   const std::int64_t bytes = rows * packs * kPackBytes;
@@ -106,13 +105,13 @@ std::optional<RowNormPlan> plan_packs(const RowTraffic& traffic, const Card& car
       cut_into(packs, static_cast<int>(pieces), packs <= pieces * 512 ? 2 : 4), packs, forced);
   const auto in_blocks_of = [&](int threads) {
     const int teams = forced.teams.value_or(teams_in_block(cut.threads, threads, threads));
-    RowPass pass = direct_pass(rows, packs, kDirectBackward, cut, teams, true, card);
+    RowPass pass = register_pass(rows, packs, kRegisterBackward, cut, teams, true, card);
     pass.pack = traffic.pack();
     return pass;
   };
   // A large block gives the column sums more threads, once there are rows for them.
-  RowPass pass = in_blocks_of(rows > 512 && cut.packs <= 2 && packs < 512 ? 2 * kDirectThreads
-                                                                          : kDirectThreads);
+  RowPass pass = in_blocks_of(rows > 512 && cut.packs <= 2 && packs < 512 ? 2 * kRegisterThreads
+                                                                          : kRegisterThreads);
   if (traffic.gradients == 0) return {{pass}};
 
   const int threads = pass.geometry.block_threads();
@@ -121,7 +120,7 @@ std::optional<RowNormPlan> plan_packs(const RowTraffic& traffic, const Card& car
     return with_column_blocks(pass, traffic, lanes, traffic.pack(), std::nullopt, card, forced);
   // Sharing the rows out needs the second kernel too, but starts 1 to 3 µs sooner than staging.
   const int wide_lanes = packs >= kWarp ? 16 : floor_power_of_two(packs + 1, 2, 4);
-  return with_column_blocks(in_blocks_of(kDirectThreads), traffic, wide_lanes, traffic.pack(), 4,
+  return with_column_blocks(in_blocks_of(kRegisterThreads), traffic, wide_lanes, traffic.pack(), 4,
                             card, forced);
 }
 
@@ -132,60 +131,59 @@ bool has_short_offsets(const RowTraffic& traffic) {
   });
 }
 
-std::optional<RowNormPlan> plan_singles(const RowTraffic& traffic, const Card& card,
-                                        const Forced& forced) {
+std::optional<RowNormPlan> plan_scalar(const RowTraffic& traffic, const Card& card,
+                                       const RowForced& forced) {
   // Few rows need no second kernel, if a block has enough threads for them.
   const bool has_few_rows = traffic.rows <= kFewRows;
   const int threads = forced.threads.value_or(
-      has_few_rows && traffic.rows > 64 && traffic.width <= 8192 ? 2 * kDirectThreads
-                                                                 : kDirectThreads);
-  const std::optional<Cut> cut = singles_cut(traffic.width, threads, card);
+      has_few_rows && traffic.rows > 64 && traffic.width <= 8192 ? 2 * kRegisterThreads
+                                                                 : kRegisterThreads);
+  const std::optional<Cut> cut = scalar_cut(traffic.width, threads, card);
   if (!cut || !traffic.has_one_dtype() || !has_short_offsets(traffic)) return std::nullopt;
-  // Idle lanes cost instructions, where staged rows cost bytes.
+  // Idle lanes cost instructions, where pipelined rows cost bytes.
   const std::int64_t elements = traffic.rows * traffic.width;
-  const std::int64_t held = std::max(elements, traffic.rows * kSingles * cut->threads);
-  const std::int64_t most = kMostSingles * card.multiprocessors;
-  if (forced.singles != 1 && (elements > most || held > elements + 3 * most / 8))
+  const std::int64_t held = std::max(elements, traffic.rows * kScalarElements * cut->threads);
+  const std::int64_t most = kMostScalars * card.sms;
+  if (forced.scalar != 1 && (elements > most || held > elements + 3 * most / 8))
     return std::nullopt;
   const RowPass pass =
-      singles_pass(traffic, *cut, teams_in_block(cut->threads, threads, threads), card);
+      scalar_pass(traffic, *cut, teams_in_block(cut->threads, threads, threads), card);
   if (traffic.gradients == 0) return {{pass}};
-  return with_column_blocks(pass, traffic, kWarp, kSingleColumns,
+  return with_column_blocks(pass, traffic, kWarp, kScalarColumns,
                             has_few_rows ? std::nullopt : std::optional(5), card, forced);
 }
 
-std::optional<RowNormPlan> plan_direct(const RowNormBackward& args, const RowTraffic& traffic,
-                                       const Card& card, const Forced& forced) {
-  if (forced.needs_staging() || forced.columns == 0 || !suits_direct(args)) return std::nullopt;
+std::optional<RowNormPlan> plan_register(const RowNormBackward& args, const RowTraffic& traffic,
+                                         const Card& card, const RowForced& forced) {
+  if (forced.needs_pipeline() || forced.columns == 0 || !suits_registers(args)) return std::nullopt;
   const bool has_packs = traffic.uniform() && starts_aligned(as_row(args.weight));
-  return has_packs && forced.singles != 1 ? plan_packs(traffic, card, forced)
-                                          : plan_singles(traffic, card, forced);
+  return has_packs && forced.scalar != 1 ? plan_packs(traffic, card, forced)
+                                         : plan_scalar(traffic, card, forced);
 }
 
-RowPass plan_staged(const RowTraffic& traffic, const Card& card, const Forced& forced) {
-  const auto variants = staged_variants(traffic);
+RowPass plan_pipelined(const RowTraffic& traffic, const Card& card, const RowForced& forced) {
+  const auto variants = pipelined_variants(traffic);
   // The room for partial gradients may allow fewer blocks along the rows than there are rows.
   const std::int64_t row_blocks = std::min(traffic.rows, most_row_blocks(traffic));
   int least_pieces = spreading_pieces(row_blocks, traffic.width / 8, card);
   if (row_blocks < traffic.rows) {
     least_pieces = static_cast<int>(std::clamp<std::int64_t>(
-        std::min(card.multiprocessors / row_blocks, traffic.width / kLeastPieceColumns),
-        least_pieces, card.max_cluster));
+        std::min(card.sms / row_blocks, traffic.width / kLeastPieceColumns), least_pieces,
+        card.max_cluster));
   }
-  Cut cut = staged_cut(traffic, variants, least_pieces, card);
-  if (cut.join == Join::split) cut = relay_cut(traffic, variants, card).value_or(cut);
+  Cut cut = pipelined_cut(traffic, variants, least_pieces, card);
+  if (cut.join == Join::split) cut = grid_reduction_cut(traffic, variants, card).value_or(cut);
   cut = with_forced(cut, traffic.row_packs(), forced);
-  // One full block on each multiprocessor leaves the fewest partial gradients. Short rows have few
+  // One full block on each SM leaves the fewest partial gradients. Short rows have few
   // anyway, and end sooner in small blocks; so do split rows, whose blocks come in waves.
   const std::int64_t blocks = ceil_div(traffic.row_packs(), cut.packs * cut.threads);
-  const int most_threads = most_staged_threads(traffic, variants, cut, card);
+  const int most_threads = most_pipelined_threads(traffic, variants, cut, card);
   const bool small_blocks =
       cut.join == Join::split || (cut.join == Join::cluster && cut.threads <= 64);
   const int threads = small_blocks ? std::min(128, most_threads) : most_threads;
-  return staged_pass(
+  return pipelined_pass(
       traffic, variants, cut,
-      {.teams = teams_in_block(cut.threads, threads,
-                               ceil_div(traffic.rows * blocks, card.multiprocessors)),
+      {.teams = teams_in_block(cut.threads, threads, ceil_div(traffic.rows * blocks, card.sms)),
        .stages = 2,
        // The last rows are the likeliest to be in L2 still, from whatever wrote grad_output.
        .reversed = true,
@@ -195,16 +193,16 @@ RowPass plan_staged(const RowTraffic& traffic, const Card& card, const Forced& f
 }
 
 // Parameter gradients alone need no fold, so each warp takes its own columns.
-RowPass plan_columns(const RowTraffic& traffic, const Card& card, const Forced& forced) {
+RowPass plan_columns(const RowTraffic& traffic, const Card& card, const RowForced& forced) {
   const int packs = traffic.ragged() ? 17 : 16 / traffic.pack();
   const int lanes = team_of(std::min<std::int64_t>(ceil_div(traffic.row_packs(), packs), kWarp));
-  return staged_pass(traffic, staged_variants(traffic), {packs, lanes, Join::split},
-                     {teams_in_block(lanes, 128, traffic.rows), 2}, card, forced);
+  return pipelined_pass(traffic, pipelined_variants(traffic), {packs, lanes, Join::split},
+                        {teams_in_block(lanes, 128, traffic.rows), 2}, card, forced);
 }
 
 }  // namespace
 
-RowNormPlan make_plan(const RowNormBackward& args, const Card& card, const Forced& forced) {
+RowNormPlan make_plan(const RowNormBackward& args, const Card& card, const RowForced& forced) {
   RowTraffic traffic = {args.rows,
                         args.width,
                         {args.input, args.grad_output, args.grad_sum},
@@ -212,8 +210,8 @@ RowNormPlan make_plan(const RowNormBackward& args, const Card& card, const Force
                         parameter_gradients(args)};
   RowNormPlan plan = {.overlaps_launches = card.overlaps_launches};
   if (wants_input_gradient(args) && args.rows > 0) {
-    if (const auto direct = plan_direct(args, traffic, card, forced)) return *direct;
-    plan.pass = plan_staged(traffic, card, forced);
+    if (const auto in_registers = plan_register(args, traffic, card, forced)) return *in_registers;
+    plan.pass = plan_pipelined(traffic, card, forced);
     size_statistics_workspace(args.rows, plan);
   } else {
     traffic = {args.rows, args.width, {args.input, args.grad_output}, {}, traffic.gradients};

@@ -5,7 +5,7 @@
 #include <limits>
 #include <utility>
 
-#include "common/plan/forced.h"
+#include "row_norm/plan/forced.h"
 
 namespace foldnorm::plan {
 namespace {
@@ -72,17 +72,17 @@ struct BlockSize {
 };
 
 BlockSize choose_block(const ChannelTraffic& traffic, std::int64_t position_bytes, const Card& card,
-                       const Forced& forced) {
+                       const RowForced& forced) {
   const ChannelNorm& problem = traffic.problem;
   const int size = size_of(problem.input.dtype);
   const bool is_backward = traffic.incoming.data != nullptr;
   const std::int64_t sample_bytes = position_bytes * problem.positions;
   const std::int64_t input_bytes = problem.samples * problem.channels * problem.positions * size;
   const std::int64_t least_bytes = position_bytes * kSegmentBytes / size;
-  // Small problems get small tiles, so that they reach every multiprocessor.
-  BlockSize block = {std::clamp(sample_bytes * problem.samples / (2 * card.multiprocessors),
-                                kLeastTileBytes, kTileBytes),
-                     kThreads};
+  // Small problems get small tiles, so that they reach every SM.
+  BlockSize block = {
+      std::clamp(sample_bytes * problem.samples / (2 * card.sms), kLeastTileBytes, kTileBytes),
+      kThreads};
   if (input_bytes <= kSmallBytes && problem.channels <= kFewChannels) {
     block = {std::min(block.tile_bytes, kLeastTileBytes * (is_backward ? 2 : 1)), kThreads / 2};
   }
@@ -96,11 +96,11 @@ BlockSize choose_block(const ChannelTraffic& traffic, std::int64_t position_byte
   block.tile_bytes = std::max(block.tile_bytes, least_bytes);
   // Short planes are one run of memory only if they are taken whole, which is a third quicker.
   if (problem.positions * size <= 2 * kSegmentBytes && sample_bytes <= card.shared_bytes / 3 &&
-      problem.samples >= card.multiprocessors)
+      problem.samples >= card.sms)
     block.tile_bytes = std::max(block.tile_bytes, sample_bytes);
-  if (forced.tile) block.tile_bytes = *forced.tile << 10;
+  if (forced.tile_kib) block.tile_bytes = *forced.tile_kib << 10;
   if (block.tile_bytes > 2 * kTileBytes) block.threads = 2 * kThreads;
-  if (problem.samples >= 4 * card.multiprocessors) {
+  if (problem.samples >= 4 * card.sms) {
     block.threads =
         std::min(block.threads,
                  round_up(ceil_div(problem.channels * problem.positions, kFewestForThread), kWarp));
@@ -108,18 +108,18 @@ BlockSize choose_block(const ChannelTraffic& traffic, std::int64_t position_byte
   return block;
 }
 
-ChannelPlan plan_tiles(const ChannelTraffic& traffic, const Card& card, const Forced& forced) {
+ChannelPlan plan_tiles(const ChannelTraffic& traffic, const Card& card, const RowForced& forced) {
   const ChannelNorm& problem = traffic.problem;
   require(problem.channels <= most_norm_channels(card), "too many channels for this card");
   const bool takes_fours =
-      forced.general != 1 && problem.positions % 4 == 0 && has_aligned_fours(problem.input, 2) &&
+      forced.scalar != 1 && problem.positions % 4 == 0 && has_aligned_fours(problem.input, 2) &&
       has_aligned_fours(traffic.incoming, 2) && has_aligned_fours(traffic.result, 2);
   ChannelPlan plan = {.run = takes_fours ? 4 : 1, .overlaps_launches = card.overlaps_launches};
   const int size = size_of(problem.input.dtype);
   const std::int64_t position_bytes =
       problem.channels * (size + (traffic.incoming.data ? size_of(traffic.incoming.dtype) : 0));
   const auto [tile_bytes, most_threads] = choose_block(traffic, position_bytes, card, forced);
-  const int threads = forced.threads.value_or(static_cast<int>(most_threads));
+  const int threads = forced.block_threads.value_or(static_cast<int>(most_threads));
   require(threads <= kMaxChannelThreads, "too many threads for this kernel");
 
   for (std::int64_t most =
@@ -155,16 +155,16 @@ ChannelPlan plan_tiles(const ChannelTraffic& traffic, const Card& card, const Fo
 // Two tiles of one position take up to 32 bytes a channel each, and its sums and weight 12.
 int most_norm_channels(const Card& card) { return (card.shared_bytes - (24 << 10)) / 76; }
 
-ChannelPlan make_plan(const ChannelNormForward& args, const Card& card, const Forced& forced) {
+ChannelPlan make_plan(const ChannelNormForward& args, const Card& card, const RowForced& forced) {
   return plan_tiles({args.problem, {}, as_const(args.output)}, card, forced);
 }
 
-ChannelPlan make_plan(const ChannelNormBackward& args, const Card& card, const Forced& forced) {
+ChannelPlan make_plan(const ChannelNormBackward& args, const Card& card, const RowForced& forced) {
   ChannelPlan plan =
       plan_tiles({args.problem, args.grad_output, as_const(args.grad_input)}, card, forced);
   if (args.grad_weight.data == nullptr && args.grad_bias.data == nullptr) return plan;
   const std::int64_t resident =
-      card.multiprocessors * std::min(card.shared_bytes / plan.shared_bytes, 1024 / plan.threads);
+      card.sms * std::min(card.shared_bytes / plan.shared_bytes, 1024 / plan.threads);
   const std::int64_t turns =
       forced.turns.value_or(std::min(ceil_div<std::int64_t>(plan.blocks, resident), kMostTurns));
   plan.blocks = static_cast<unsigned>(ceil_div<std::int64_t>(plan.blocks, turns));
@@ -174,7 +174,8 @@ ChannelPlan make_plan(const ChannelNormBackward& args, const Card& card, const F
 }
 
 std::string describe(const ChannelPlan& plan) {
-  return "channels run=" + std::to_string(plan.run) + " threads=" + std::to_string(plan.threads) +
+  return "channels run=" + std::to_string(plan.run) +
+         " block_threads=" + std::to_string(plan.threads) +
          " positions=" + std::to_string(plan.tiling.tile_positions) +
          " turns=" + std::to_string(ceil_div(plan.tiling.all_tiles, plan.blocks));
 }

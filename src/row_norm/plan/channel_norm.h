@@ -8,6 +8,8 @@
 
 namespace foldnorm::plan {
 
+struct RowForced;
+
 inline constexpr int kMaxChannelThreads = 512;
 
 // Offsets into shared memory, which starts with the input's tile.
@@ -49,8 +51,8 @@ struct ChannelPlan {
 };
 
 int most_norm_channels(const Card& card);
-ChannelPlan make_plan(const ChannelNormForward& args, const Card& card, const Forced& forced);
-ChannelPlan make_plan(const ChannelNormBackward& args, const Card& card, const Forced& forced);
+ChannelPlan make_plan(const ChannelNormForward& args, const Card& card, const RowForced& forced);
+ChannelPlan make_plan(const ChannelNormBackward& args, const Card& card, const RowForced& forced);
 std::string describe(const ChannelPlan& plan);
 
 }  // namespace foldnorm::plan

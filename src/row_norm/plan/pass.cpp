@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "common/plan/forced.h"
+#include "row_norm/plan/forced.h"
 
 namespace foldnorm::plan {
 namespace {
@@ -34,12 +34,12 @@ RowPass start_pass(std::int64_t rows, std::int64_t row_packs, std::span<const Va
                              .pieces = pieces,
                              .cluster = cut.join == Join::cluster ? pieces : 1,
                              .row_blocks = std::max<std::int64_t>(ceil_div(rows, teams), 1),
-                             .relayed = cut.join == Join::relay};
+                             .reduces_in_grid = cut.join == Join::grid};
   check(geometry, variant->max_threads, card);
   return {.variant = static_cast<int>(variant - variants.begin()),
           .geometry = geometry,
           .preloads = preloads,
-          .overlaps = card.overlaps_launches && !geometry.relayed};
+          .overlaps = card.overlaps_launches && !geometry.reduces_in_grid};
 }
 
 void choose_stretches(const RowTraffic& traffic, const Geometry& geometry, Staging& staging) {
@@ -67,7 +67,7 @@ int lay_out_stage(const RowTraffic& traffic, int holds, RowPass& pass) {
   const auto pitch_of = [&](DType dtype) {
     return round_up(elements * size_of(dtype), kPackBytes) + kPackBytes;
   };
-  for (int i = 0; i < kStagedInputs; ++i) {
+  for (int i = 0; i < kPipelinedInputs; ++i) {
     if (traffic.inputs[i].data == nullptr) continue;
     const int pitch =
         staging.general ? pitch_of(traffic.inputs[i].dtype) : geometry.block_threads() * kPackBytes;
@@ -129,35 +129,35 @@ int RowTraffic::output_bytes() const {
   return bytes;
 }
 
-RowPass direct_pass(std::int64_t rows, std::int64_t row_packs, std::span<const Variant> variants,
-                    Cut cut, int teams, bool preloads, const Card& card) {
+RowPass register_pass(std::int64_t rows, std::int64_t row_packs, std::span<const Variant> variants,
+                      Cut cut, int teams, bool preloads, const Card& card) {
   RowPass pass = start_pass(rows, row_packs, variants, cut.packs, cut, teams, preloads, card);
-  require(pass.geometry.cluster == pass.geometry.pieces, "the direct skeleton holds whole rows");
+  require(pass.geometry.cluster == pass.geometry.pieces, "the register skeleton holds whole rows");
   pass.shared_bytes = pass.geometry.fold_bytes();
   return pass;
 }
 
-RowPass singles_pass(const RowTraffic& traffic, Cut cut, int teams, const Card& card) {
+RowPass scalar_pass(const RowTraffic& traffic, Cut cut, int teams, const Card& card) {
   const int variant = cut.threads == kFewLanes ? 0 : 1;
-  RowPass pass = direct_pass(traffic.rows, traffic.width, {&kSinglesVariants[variant], 1}, cut,
-                             teams, true, card);
+  RowPass pass = register_pass(traffic.rows, traffic.width, {&kScalarVariants[variant], 1}, cut,
+                               teams, true, card);
   pass.variant = variant;
   pass.pack = 1;
   return pass;
 }
 
-int most_staged_threads(const RowTraffic& traffic, Variant variant, const Card& card) {
+int most_pipelined_threads(const RowTraffic& traffic, Variant variant, const Card& card) {
   const int bytes = variant.holds * (2 * traffic.input_bytes() + traffic.output_bytes());
   return std::min(variant.max_threads,
                   (card.shared_bytes - kSpareSharedBytes) / bytes / kWarp * kWarp);
 }
 
-int most_staged_threads(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
-                        const Card& card) {
+int most_pipelined_threads(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
+                           const Card& card) {
   const auto variant = std::ranges::find_if(variants, [&](Variant v) {
     return v.holds >= cut.packs * traffic.pack() && v.serves(cut.team(traffic.row_packs()));
   });
-  return variant == variants.end() ? cut.threads : most_staged_threads(traffic, *variant, card);
+  return variant == variants.end() ? cut.threads : most_pipelined_threads(traffic, *variant, card);
 }
 
 std::int64_t most_row_blocks(const RowTraffic& traffic) {
@@ -174,18 +174,18 @@ bool fits_in_block(const RowTraffic& traffic, const Card& card) {
 
 void size_statistics_workspace(std::int64_t rows, RowNormPlan& plan) {
   const Geometry& geometry = plan.pass.geometry;
-  if (geometry.relayed) plan.partials_bytes = rows * geometry.pieces * kStatisticBytes;
+  if (geometry.reduces_in_grid) plan.partials_bytes = rows * geometry.pieces * kStatisticBytes;
   if (!geometry.split()) return;
   plan.totals_bytes = rows * kStatisticBytes;
   plan.partials_bytes = plan.totals_bytes * geometry.pieces * geometry.team_warps();
 }
 
-RowPass staged_pass(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
-                    StagedChoices choices, const Card& card, const Forced& forced) {
+RowPass pipelined_pass(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
+                       PipelineChoices choices, const Card& card, const RowForced& forced) {
   RowPass pass = start_pass(traffic.rows, traffic.row_packs(), variants, cut.packs * traffic.pack(),
                             cut, forced.teams.value_or(choices.teams), true, card);
   Geometry& geometry = pass.geometry;
-  pass.skeleton = Skeleton::staged;
+  pass.skeleton = Skeleton::pipelined;
   pass.pack = traffic.pack();
   pass.reversed = forced.reversed.value_or(choices.reversed ? 1 : 0) != 0;
   pass.staging.general =
@@ -212,7 +212,7 @@ RowPass staged_pass(const RowTraffic& traffic, std::span<const Variant> variants
   geometry.row_blocks = std::min(
       {groups, kMostRowBlocks,
        forced.row_blocks ? *forced.row_blocks : std::min(wave * waves, most_row_blocks(traffic))});
-  if (geometry.relayed) {
+  if (geometry.reduces_in_grid) {
     require(across <= resident, "the pieces of a row cannot all run at once");
     geometry.row_blocks = std::min(geometry.row_blocks, wave);
   }
@@ -225,17 +225,17 @@ std::string describe(const RowNormPlan& plan) {
   const RowPass& pass = plan.pass;
   const std::string geometry = describe(pass.geometry);
   if (pass.skeleton == Skeleton::widening) return "widening " + geometry;
-  if (pass.skeleton == Skeleton::shifted) return "shifted " + geometry;
-  if (pass.skeleton == Skeleton::resident)
-    return "resident " + geometry + " ahead=" + std::to_string(pass.packs_ahead);
-  if (pass.skeleton == Skeleton::staged) {
-    const char* general = pass.pack == 1 ? "staged-ragged " : "staged-general ";
-    return (pass.staging.general ? general : "staged ") + geometry +
+  if (pass.skeleton == Skeleton::unaligned) return "unaligned " + geometry;
+  if (pass.skeleton == Skeleton::cooperative)
+    return "cooperative " + geometry + " ahead=" + std::to_string(pass.packs_ahead);
+  if (pass.skeleton == Skeleton::pipelined) {
+    const char* general = pass.pack == 1 ? "pipelined-ragged " : "pipelined-general ";
+    return (pass.staging.general ? general : "pipelined ") + geometry +
            " stages=" + std::to_string(pass.staging.stages) +
            (pass.reversed ? " reversed=1" : " reversed=0");
   }
-  std::string text = (pass.skeleton == Skeleton::even ? "even " : "direct ") + geometry +
-                     (pass.pack == 1 ? " singles=1" : "") +
+  std::string text = (pass.skeleton == Skeleton::full ? "full " : "register ") + geometry +
+                     (pass.pack == 1 ? " scalar=1" : "") +
                      (pass.preloads ? " preloads=1" : " preloads=0");
   if (plan.column_blocks.count > 0)
     text += "; column blocks lanes=" + std::to_string(plan.column_blocks.lanes) +

@@ -14,7 +14,7 @@ inline constexpr std::int64_t kMostTurns = 1024;
 struct RowTraffic {
   std::int64_t rows = 0;
   std::int64_t width = 0;
-  std::array<ConstRows, kStagedInputs> inputs = {};  // in the kernel's order
+  std::array<ConstRows, kPipelinedInputs> inputs = {};  // in the kernel's order
   std::array<Rows, 2> outputs = {};
   int gradients = 0;  // parameters whose gradient it sums
 
@@ -31,7 +31,7 @@ struct RowTraffic {
 // How the pieces of a row, if there are several, come to know its statistic.
 enum class Join : std::uint8_t {
   cluster,
-  relay,  // through the workspace, while the whole grid runs at once
+  grid,   // through the workspace, while the whole grid runs at once
   split,  // through the workspace, between a kernel that folds and one that reads again to map
 };
 
@@ -47,23 +47,23 @@ struct Cut {
   }
 };
 
-struct StagedChoices {
+struct PipelineChoices {
   int teams = 1;
   int stages = 1;  // at most: fewer if that keeps blocks resident, or if there are fewer turns
   bool reversed = false;
   bool general = false;  // even if the operands are uniform
 };
 
-RowPass direct_pass(std::int64_t rows, std::int64_t row_packs, std::span<const Variant> variants,
-                    Cut cut, int teams, bool preloads, const Card& card);
+RowPass register_pass(std::int64_t rows, std::int64_t row_packs, std::span<const Variant> variants,
+                      Cut cut, int teams, bool preloads, const Card& card);
 
 // The same for the kernels that take single elements.
-RowPass singles_pass(const RowTraffic& traffic, Cut cut, int teams, const Card& card);
+RowPass scalar_pass(const RowTraffic& traffic, Cut cut, int teams, const Card& card);
 
 // The most threads that the variant's registers, and two stages of shared memory, allow a block.
-int most_staged_threads(const RowTraffic& traffic, Variant variant, const Card& card);
-int most_staged_threads(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
-                        const Card& card);
+int most_pipelined_threads(const RowTraffic& traffic, Variant variant, const Card& card);
+int most_pipelined_threads(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
+                           const Card& card);
 
 // Partial gradients take at most half the input's size, or 2 MiB.
 std::int64_t most_row_blocks(const RowTraffic& traffic);
@@ -73,7 +73,7 @@ bool fits_in_block(const RowTraffic& traffic, const Card& card);
 
 void size_statistics_workspace(std::int64_t rows, RowNormPlan& plan);
 
-RowPass staged_pass(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
-                    StagedChoices choices, const Card& card, const Forced& forced);
+RowPass pipelined_pass(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
+                       PipelineChoices choices, const Card& card, const RowForced& forced);
 
 }  // namespace foldnorm::plan

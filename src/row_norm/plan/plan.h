@@ -9,6 +9,8 @@
 
 namespace foldnorm::plan {
 
+struct RowForced;
+
 // The threads that share a row: at most a warp, several warps of a block, or a cluster.
 enum class Team : std::uint8_t { any, lanes, block, cluster };
 
@@ -16,7 +18,7 @@ enum class Team : std::uint8_t { any, lanes, block, cluster };
 struct Variant {
   int holds;
   int max_threads;
-  int blocks = 1;        // of that size on a multiprocessor
+  int blocks = 1;        // of that size on an SM
   bool preloads = true;  // the parameters, before the fold
   Team team = Team::any;
 
@@ -25,11 +27,13 @@ struct Variant {
   }
 };
 
-// Direct kernels load a row straight into registers. `holds` counts packs. Loading parameters early
-// shortens a small problem, and loading them late leaves registers for more rows of a large one.
-inline constexpr std::array kDirectForward = {Variant{1, 512}, Variant{2, 512}, Variant{4, 256},
-                                              Variant{3, 512, 2, false}, Variant{4, 512, 2, false}};
-inline constexpr std::array kEvenForward = {Variant{2, 512, 1, true, Team::lanes},
+// Register kernels load a row straight into registers. `holds` counts packs. Loading parameters
+// early shortens a small problem, and loading them late leaves registers for more rows of a large
+// one.
+inline constexpr std::array kRegisterForward = {Variant{1, 512}, Variant{2, 512}, Variant{4, 256},
+                                                Variant{3, 512, 2, false},
+                                                Variant{4, 512, 2, false}};
+inline constexpr std::array kFullForward = {Variant{2, 512, 1, true, Team::lanes},
                                             Variant{3, 256, 3, true, Team::lanes},
                                             Variant{4, 256, 1, true, Team::lanes},
                                             Variant{3, 256, 1, true, Team::block},
@@ -39,43 +43,43 @@ inline constexpr std::array kEvenForward = {Variant{2, 512, 1, true, Team::lanes
                                             Variant{4, 512, 2, false},
                                             Variant{8, 512, 2, false}};
 inline constexpr std::array kWideningForward = {Variant{4, 512, 2, false}};
-inline constexpr int kInStepPacks = 8;  // the shifted variant that needs suits_lean_map()
-inline constexpr std::array kShiftedForward = {Variant{3, 512, 2, false}, Variant{4, 512, 2, false},
-                                               Variant{kInStepPacks, 384, 2, false}};
-// One block fills a multiprocessor. Shared memory holds the parameters, but for these bytes of each
+inline constexpr int kInStepPacks = 8;  // the unaligned variant that needs suits_lean_map()
+inline constexpr std::array kUnalignedForward = {
+    Variant{3, 512, 2, false}, Variant{4, 512, 2, false}, Variant{kInStepPacks, 384, 2, false}};
+// One block fills an SM. Shared memory holds the parameters, but for these bytes of each
 // thread's bias, which are in registers.
-inline constexpr Variant kResidentForward = {16, 512};
-inline constexpr int kResidentBiasBytes = 64;
-inline constexpr std::array kDirectBackward = {Variant{2, 512}, Variant{4, 256}};
+inline constexpr Variant kCooperativeForward = {16, 512};
+inline constexpr int kCooperativeBiasBytes = 64;
+inline constexpr std::array kRegisterBackward = {Variant{2, 512}, Variant{4, 256}};
 // The same two kernels with single elements for packs. A team is kFewLanes, or whole warps.
 inline constexpr int kFewLanes = 8;
-inline constexpr int kSingleColumns = 2;  // for each thread of a column block
-inline constexpr int kSingles = 8;        // for each thread of a row; 16 are slower at most widths
-inline constexpr std::array kSinglesVariants = {Variant{kSingles, 1024, 1, true, Team::lanes},
-                                                Variant{kSingles, 1024}};
+inline constexpr int kScalarColumns = 2;   // for each thread of a column block
+inline constexpr int kScalarElements = 8;  // for each thread of a row; 16 are slower at most widths
+inline constexpr std::array kScalarVariants = {Variant{kScalarElements, 1024, 1, true, Team::lanes},
+                                               Variant{kScalarElements, 1024}};
 
-constexpr int lanes_of_singles(Variant variant) {
+constexpr int scalar_lanes(Variant variant) {
   return variant.team == Team::lanes ? kFewLanes : kWarp;
 }
 
-// Staged kernels keep their columns' parameters or gradients in registers while many rows pass
+// Pipelined kernels keep their columns' parameters or gradients in registers while many rows pass
 // through shared memory. `holds` counts elements, and one full block fills the register file.
-inline constexpr std::array kStagedForward = {Variant{16, 512}, Variant{32, 384}};
-inline constexpr std::array kStagedBackward = {Variant{16, 512}, Variant{24, 384}};
+inline constexpr std::array kPipelinedForward = {Variant{16, 512}, Variant{32, 384}};
+inline constexpr std::array kPipelinedBackward = {Variant{16, 512}, Variant{24, 384}};
 // For widths that are not whole packs. Runs of these lengths put the lanes of a warp an odd number
 // of words apart, each in a bank of its own.
 inline constexpr std::array kRaggedForward = {Variant{18, 512}, Variant{22, 512}, Variant{30, 384}};
 inline constexpr std::array kRaggedBackward = {Variant{14, 512, 1, true, Team::lanes},
                                                Variant{18, 384}, Variant{22, 384}};
 
-// The dtype that a direct kernel would read the parameters as: float32, or else the input's.
-inline DType direct_parameters(const RowNormBackward& args) {
+// The dtype that a register kernel would read the parameters as: float32, or else the input's.
+inline DType parameter_dtype(const RowNormBackward& args) {
   return args.weight.data != nullptr && args.weight.dtype == DType::float32 ? DType::float32
                                                                             : args.input.dtype;
 }
 
-inline DType direct_parameters(const RowNormForward& args) {
-  return direct_parameters(RowNormBackward{
+inline DType parameter_dtype(const RowNormForward& args) {
+  return parameter_dtype(RowNormBackward{
       .input = args.input, .weight = args.weight.data != nullptr ? args.weight : args.bias});
 }
 
@@ -93,15 +97,15 @@ inline bool suits_lean_map(const RowNormForward& args) {
          (args.input.stride - args.output.stride) % pack_elements(args.input.dtype) == 0;
 }
 
-// The columns that the shifted kernel moves in packs. They may start up to a pack into the row, and
-// the loads around them must end inside it. Fewer than a warp's worth are left over.
-constexpr std::int64_t shifted_body(std::int64_t width, int pack) {
+// The columns that the unaligned kernel moves in packs. They may start up to a pack into the row,
+// and the loads around them must end inside it. Fewer than a warp's worth are left over.
+constexpr std::int64_t unaligned_body(std::int64_t width, int pack) {
   return (width - (2 * pack - 1)) / pack * pack;
 }
 
-// A relay waits until the whole card is free. Models have widths up to this one, and run beside
-// other streams' kernels.
-inline constexpr std::int64_t kMostWidthWithoutRelay = 65536;
+// A grid reduction waits until the whole card is free. Models have widths up to this one, and run
+// beside other streams' kernels.
+inline constexpr std::int64_t kMostWidthWithoutGridReduction = 65536;
 
 // What the map of split rows reads and writes, after their fold has written the sum.
 inline RowNormForward after_fold(RowNormForward args) {
@@ -111,7 +115,7 @@ inline RowNormForward after_fold(RowNormForward args) {
   return args;
 }
 
-inline constexpr int kStagedInputs = 3;
+inline constexpr int kPipelinedInputs = 3;
 
 // An operand's place in shared memory.
 struct Buffer {
@@ -120,7 +124,7 @@ struct Buffer {
   bool reads_past_rows = false;  // to the end of a pack, which is safe before the last row
 };
 
-// The staged skeleton's use of shared memory.
+// The pipelined skeleton's use of shared memory.
 struct Staging {
   bool general = false;  // operands have any dtype and alignment
   // In general staging, the lanes that move one stretch together, and the rows in it. More than one
@@ -130,7 +134,7 @@ struct Staging {
   int stretch_rows = 1;
   int stages = 1;
   int stage_bytes = 0;
-  std::array<Buffer, kStagedInputs> inputs = {};  // within a stage, in the kernel's order
+  std::array<Buffer, kPipelinedInputs> inputs = {};  // within a stage, in the kernel's order
   Buffer output;
   int fold_offset = 0;
 };
@@ -144,10 +148,10 @@ FOLDNORM_INLINE bool writes_straight(const Rows& rows, int pack) {
 // Floats from one row block's parameter gradients to the next's: whole packs.
 constexpr std::int64_t partial_pitch(std::int64_t width) { return round_up(width, 4); }
 
-enum class Skeleton : std::uint8_t { direct, even, widening, shifted, resident, staged };
+enum class Skeleton : std::uint8_t { registers, full, widening, unaligned, cooperative, pipelined };
 
 struct RowPass {
-  Skeleton skeleton = Skeleton::direct;
+  Skeleton skeleton = Skeleton::registers;
   int variant = 0;  // an index into the kernel's list above
   int pack = 0;     // elements; 1 if they are taken singly
   Geometry geometry;
@@ -156,10 +160,11 @@ struct RowPass {
   bool reversed = false;
   bool overlaps = false;  // the kernel before it
   int shared_bytes = 0;
-  int packs_ahead = 0;  // resident: of the next row, which each thread sends to L2 before a relay
+  // Cooperative: of the next row, which each thread sends to L2 before the grid reduction.
+  int packs_ahead = 0;
 };
 
-// Blocks of the direct backward kernel that sum parameter gradients down the columns.
+// Blocks of the register backward kernel that sum parameter gradients down the columns.
 struct ColumnBlocks {
   int count = 0;  // a multiple of the cluster size
   int lanes = 0;  // threads across the row, one pack each
@@ -181,20 +186,21 @@ struct RowNormPlan {
   int sum_depth = 0;
   bool overlaps_launches = false;
 
-  // The workspace, in order: each warp's statistic of a split row or each piece's of a relayed one,
-  // each split row's total, and each row block's parameter gradients if there is more than one.
+  // The workspace, in order: each warp's statistic of a split row or each piece's in a grid
+  // reduction, each split row's total, and each row block's parameter gradients if there are
+  // several.
   std::size_t partials_bytes = 0;
   std::size_t totals_bytes = 0;
   std::size_t gradients_bytes = 0;
 
-  [[nodiscard]] bool needs_whole_card() const { return pass.geometry.relayed; }
+  [[nodiscard]] bool needs_whole_card() const { return pass.geometry.reduces_in_grid; }
   [[nodiscard]] std::size_t workspace_bytes() const {
     return partials_bytes + totals_bytes + gradients_bytes;
   }
 };
 
-RowNormPlan make_plan(const RowNormForward& args, const Card& card, const Forced& forced);
-RowNormPlan make_plan(const RowNormBackward& args, const Card& card, const Forced& forced);
+RowNormPlan make_plan(const RowNormForward& args, const Card& card, const RowForced& forced);
+RowNormPlan make_plan(const RowNormBackward& args, const Card& card, const RowForced& forced);
 std::string describe(const RowNormPlan& plan);
 
 }  // namespace foldnorm::plan

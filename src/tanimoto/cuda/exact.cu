@@ -221,7 +221,7 @@ void run(const ExactTanimotoForward& exact, const plan::ExactPlan& plan, const C
       });
     });
     if (partials == nullptr) continue;
-    // A warp to a block, since one multiprocessor is slow at so many scattered loads.
+    // A warp to a block, since one SM is slow at so many scattered loads.
     const Launch shape =
         launch_of_teams(part.rows, std::min(std::bit_ceil(part.blocks), part.lanes * part.lines),
                         kWarp, plan.overlaps_launches);

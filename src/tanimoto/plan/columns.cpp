@@ -5,7 +5,7 @@
 #include <bit>
 #include <limits>
 
-#include "common/plan/forced.h"
+#include "tanimoto/plan/forced.h"
 
 namespace foldnorm::plan {
 namespace {
@@ -66,22 +66,21 @@ struct Spread {
 };
 
 template <class Args>
-ColumnPlan lay_out(const Args& given, Spread of_runs, Spread of_singles, const Card& card,
-                   const Forced& forced) {
-  const int together = forced.general == 1 ? 1 : rows_together(given);
+ColumnPlan lay_out(const Args& given, Spread of_runs, Spread of_scalars, const Card& card,
+                   const TanimotoForced& forced) {
+  const int together = forced.scalar == 1 ? 1 : rows_together(given);
   const Args args = with_rows_together(given, together);
   ColumnPlan plan = {
       .grid = {.together = together, .width = together > 1 ? static_cast<int>(given.width) : 0},
-      .run = takes_runs(args) && forced.general != 1 ? kColumnRun : 1,
+      .run = takes_runs(args) && forced.scalar != 1 ? kColumnRun : 1,
       .overlaps_launches = card.overlaps_launches};
   ColumnGrid& grid = plan.grid;
   grid.runs_in_batch = args.width / plan.run;
   grid.runs = args.batches * grid.runs_in_batch;
 
   const std::int64_t length = std::max<std::int64_t>(args.length, 1);
-  const Spread spread = plan.run > 1 ? of_runs : of_singles;
-  const std::int64_t filling =
-      std::int64_t{card.multiprocessors} * 1024 * forced.waves.value_or(spread.waves);
+  const Spread spread = plan.run > 1 ? of_runs : of_scalars;
+  const std::int64_t filling = std::int64_t{card.sms} * 1024 * forced.waves.value_or(spread.waves);
   std::int64_t down = std::clamp(filling / grid.runs, ceil_div(length, kManyRows),
                                  ceil_div(length, spread.few_rows));
   // A warp reads along one row. If those are short, it goes on into the next ones.
@@ -89,7 +88,7 @@ ColumnPlan lay_out(const Args& given, Spread of_runs, Spread of_singles, const C
   // Narrow and deep blocks are a tenth quicker than pieces, if there are enough for the card.
   constexpr int kNarrow = kWarp / 2;
   if (spread.sums && plan.run > 1 && grid.runs_in_batch >= kNarrow && down >= kNarrow &&
-      length <= kNarrow * kManyRows && 2 * grid.runs >= 3 * kNarrow * card.multiprocessors) {
+      length <= kNarrow * kManyRows && 2 * grid.runs >= 3 * kNarrow * card.sms) {
     least_lanes = down = kNarrow;
   }
   std::int64_t depth = std::min(down, kMaxColumnThreads / least_lanes);
@@ -97,7 +96,7 @@ ColumnPlan lay_out(const Args& given, Spread of_runs, Spread of_singles, const C
   if (spread.sums && least_lanes == kWarp) depth = std::bit_floor<std::uint64_t>(depth);
   plan.lanes = forced.lanes.value_or(
       static_cast<int>(kMaxColumnThreads / depth / least_lanes * least_lanes));
-  plan.depth = forced.threads.value_or(
+  plan.depth = forced.depth.value_or(
       static_cast<int>(std::clamp<std::int64_t>(kMaxColumnThreads / plan.lanes, 1, length)));
   require(plan.lanes * plan.depth <= kMaxColumnThreads, "too many threads for this kernel");
 
@@ -113,12 +112,13 @@ ColumnPlan lay_out(const Args& given, Spread of_runs, Spread of_singles, const C
 
 }  // namespace
 
-ColumnPlan make_plan(const QueryTanimotoBackward& args, const Card& card, const Forced& forced) {
+ColumnPlan make_plan(const QueryTanimotoBackward& args, const Card& card,
+                     const TanimotoForced& forced) {
   ColumnTanimotoBackward columns = down_columns(args.problem);
-  Forced own = forced;
-  if (forced.general == 1 || !takes_runs(columns)) {  // each thread then takes four single columns
+  TanimotoForced own = forced;
+  if (forced.scalar == 1 || !takes_runs(columns)) {  // each thread then takes four single columns
     columns.width = ceil_div(columns.width, kColumnRun);
-    own.general = 1;
+    own.scalar = 1;
   }
   ColumnPlan plan = lay_out(columns, {2}, {4}, card, own);
   ColumnGrid& grid = plan.grid;
@@ -134,14 +134,16 @@ ColumnPlan make_plan(const QueryTanimotoBackward& args, const Card& card, const 
   return plan;
 }
 
-ColumnPlan make_plan(const ColumnTanimotoForward& args, const Card& card, const Forced& forced) {
+ColumnPlan make_plan(const ColumnTanimotoForward& args, const Card& card,
+                     const TanimotoForced& forced) {
   ColumnPlan plan = lay_out(args, {1, kFewRows, true}, {1, kFewRows, true}, card, forced);
   if (plan.grid.partials() > 1)
     plan.partials_bytes = args.batches * args.width * plan.grid.partials() * kStatisticBytes;
   return plan;
 }
 
-ColumnPlan make_plan(const ColumnTanimotoBackward& args, const Card& card, const Forced& forced) {
+ColumnPlan make_plan(const ColumnTanimotoBackward& args, const Card& card,
+                     const TanimotoForced& forced) {
   // Nothing is merged, and short walks are up to 15% quicker. Single 16-bit columns need longer
   // ones to pay for their slopes.
   return lay_out(args, {32}, {128, (args.y.dtype == DType::float32 ? 1 : 4) * kFewRows}, card,
@@ -151,12 +153,12 @@ ColumnPlan make_plan(const ColumnTanimotoBackward& args, const Card& card, const
 std::string describe(const ColumnPlan& plan) {
   return "columns run=" + std::to_string(plan.run) +
          " together=" + std::to_string(plan.grid.together) +
-         " lanes=" + std::to_string(plan.lanes) + " threads=" + std::to_string(plan.depth) +
+         " lanes=" + std::to_string(plan.lanes) + " depth=" + std::to_string(plan.depth) +
          " pieces=" + std::to_string(plan.grid.pieces);
 }
 
 PairwisePlan make_plan(const PairwiseTanimoto& args, const Card& /*card*/,
-                       const Forced& /*forced*/) {
+                       const TanimotoForced& /*forced*/) {
   const PairwisePlan plan = {
       ceil_div(args.batches * args.rows * args.columns, kColumnRun * kMaxColumnThreads)};
   require(plan.blocks <= std::numeric_limits<std::int32_t>::max(), "too many blocks for one grid");

@@ -6,6 +6,8 @@
 
 namespace foldnorm::plan {
 
+struct TanimotoForced;
+
 inline constexpr int kColumnRun = 4;  // adjacent columns that one thread takes, if aligned
 inline constexpr int kMaxColumnThreads = 256;
 
@@ -59,9 +61,12 @@ constexpr ColumnTanimotoBackward down_columns(const TanimotoBackward& rows) {
           .grad_y = {rows.grad_y.data, rows.grad_y.dtype, {0, rows.grad_y.stride, 1}}};
 }
 
-ColumnPlan make_plan(const QueryTanimotoBackward& args, const Card& card, const Forced& forced);
-ColumnPlan make_plan(const ColumnTanimotoForward& args, const Card& card, const Forced& forced);
-ColumnPlan make_plan(const ColumnTanimotoBackward& args, const Card& card, const Forced& forced);
+ColumnPlan make_plan(const QueryTanimotoBackward& args, const Card& card,
+                     const TanimotoForced& forced);
+ColumnPlan make_plan(const ColumnTanimotoForward& args, const Card& card,
+                     const TanimotoForced& forced);
+ColumnPlan make_plan(const ColumnTanimotoBackward& args, const Card& card,
+                     const TanimotoForced& forced);
 std::string describe(const ColumnPlan& plan);
 
 // A thread for each pack of the products, as in a plain copy.
@@ -71,7 +76,8 @@ struct PairwisePlan {
   [[nodiscard]] static std::size_t workspace_bytes() { return 0; }
 };
 
-PairwisePlan make_plan(const PairwiseTanimoto& args, const Card& card, const Forced& forced);
+PairwisePlan make_plan(const PairwiseTanimoto& args, const Card& card,
+                       const TanimotoForced& forced);
 std::string describe(const PairwisePlan& plan);
 
 }  // namespace foldnorm::plan

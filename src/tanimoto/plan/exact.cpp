@@ -6,7 +6,7 @@
 #include <bit>
 #include <limits>
 
-#include "common/plan/forced.h"
+#include "tanimoto/plan/forced.h"
 
 namespace foldnorm::plan {
 namespace {
@@ -27,7 +27,7 @@ ExactPart share_out(ExactPart part, const Card& card) {
 
   part.lines = height;
   const unsigned for_thread = ceil_div(part.width, part.lanes * height);
-  const unsigned resident = card.multiprocessors * (card.resident_threads / (part.lanes * height));
+  const unsigned resident = card.sms * (card.resident_threads / (part.lanes * height));
   if (for_thread >= kManyForThread && part.rows <= resident) {
     part.blocks = std::clamp(ceil_div(resident, part.rows), ceil_div(for_thread, kManyForThread),
                              ceil_div(for_thread, kFewForThread));
@@ -53,8 +53,9 @@ void cut(std::int64_t first_row, std::int64_t rows, std::int64_t first_column, s
 
 }  // namespace
 
-ExactPlan make_plan(const ExactTanimotoForward& args, const Card& card, const Forced& forced) {
-  ExactPlan plan = {.block_threads = forced.threads.value_or(128),
+ExactPlan make_plan(const ExactTanimotoForward& args, const Card& card,
+                    const TanimotoForced& forced) {
+  ExactPlan plan = {.block_threads = forced.block_threads.value_or(128),
                     .overlaps_launches = card.overlaps_launches};
   require(std::has_single_bit<unsigned>(plan.block_threads) && plan.block_threads >= kWarp &&
               plan.block_threads <= kMaxExactThreads,
@@ -80,9 +81,9 @@ ExactPlan make_plan(const ExactTanimotoForward& args, const Card& card, const Fo
 std::string describe(const ExactPlan& plan) {
   const ExactPart& part = plan.parts.front();
   return "exact packs=" + std::to_string(kExactVectors[plan.variant]) +
-         " threads=" + std::to_string(plan.block_threads) + " lanes=" + std::to_string(part.lanes) +
-         " lines=" + std::to_string(part.lines) + " blocks=" + std::to_string(part.blocks) +
-         " parts=" + std::to_string(plan.parts.size());
+         " block_threads=" + std::to_string(plan.block_threads) +
+         " lanes=" + std::to_string(part.lanes) + " lines=" + std::to_string(part.lines) +
+         " blocks=" + std::to_string(part.blocks) + " parts=" + std::to_string(plan.parts.size());
 }
 
 }  // namespace foldnorm::plan

@@ -11,6 +11,8 @@
 
 namespace foldnorm::plan {
 
+struct TanimotoForced;
+
 inline constexpr int kExactVector = 4;
 inline constexpr int kMaxExactLines = 16;
 inline constexpr int kMaxExactThreads = 512;
@@ -41,7 +43,8 @@ struct ExactPlan {
   [[nodiscard]] std::size_t workspace_bytes() const { return partials_bytes; }
 };
 
-ExactPlan make_plan(const ExactTanimotoForward& args, const Card& card, const Forced& forced);
+ExactPlan make_plan(const ExactTanimotoForward& args, const Card& card,
+                    const TanimotoForced& forced);
 std::string describe(const ExactPlan& plan);
 
 }  // namespace foldnorm::plan

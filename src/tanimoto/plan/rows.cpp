@@ -4,7 +4,7 @@
 #include <bit>
 #include <span>
 
-#include "common/plan/forced.h"
+#include "tanimoto/plan/forced.h"
 
 namespace foldnorm::plan {
 namespace {
@@ -23,7 +23,7 @@ constexpr std::int64_t kMostRaggedBytesBackward = 8448;
 // Longer rows would leave room for too few blocks.
 constexpr std::int64_t kMostTiledBytes = 16384;
 constexpr std::int64_t kTiledBytesForThread = 48;
-constexpr int kTiledThreads = 128;
+constexpr int kSharedTileThreads = 128;
 
 struct Sharing {
   int packs;
@@ -48,16 +48,14 @@ Sharing share_forward(std::int64_t rows, std::int64_t row_packs, const Card& car
 
   // A second kernel costs 1.3 µs. Rows that fill the card avoid it if they all run at once, or are
   // short enough that the last wave does not matter.
-  const std::int64_t multiprocessors = card.multiprocessors;
-  if (10 * rows >= 9 * multiprocessors) {
-    if (rows <= 2 * multiprocessors && sweeps <= 2 * kMostSweeps)
-      return {kLongRowPacks, 2 * kLongRowThreads};
-    if (sweeps <= (rows <= 4 * multiprocessors ? kMostSweeps : 4))
-      return {kLongRowPacks, kLongRowThreads};
+  const std::int64_t sms = card.sms;
+  if (10 * rows >= 9 * sms) {
+    if (rows <= 2 * sms && sweeps <= 2 * kMostSweeps) return {kLongRowPacks, 2 * kLongRowThreads};
+    if (sweeps <= (rows <= 4 * sms ? kMostSweeps : 4)) return {kLongRowPacks, kLongRowThreads};
   }
   // So does a cluster, if all run at once and finish in a sweep or two.
   const std::int64_t cluster = std::min<std::int64_t>(sweeps, card.max_cluster);
-  if (sweeps <= 2 * cluster && rows * cluster <= 4 * multiprocessors)
+  if (sweeps <= 2 * cluster && rows * cluster <= 4 * sms)
     return {kLongRowPacks, kLongRowThreads, cluster, false};
   // Otherwise pieces of one sweep, which read memory in order, unless they are too many to merge.
   return {kLongRowPacks, kLongRowThreads,
@@ -65,7 +63,7 @@ Sharing share_forward(std::int64_t rows, std::int64_t row_packs, const Card& car
 }
 
 TanimotoPlan lay_out(std::int64_t rows, std::int64_t width, DType dtype, int packs, int threads,
-                     std::int64_t pieces, const Forced& forced) {
+                     std::int64_t pieces, const TanimotoForced& forced) {
   const auto* variant = std::ranges::find(kStreamedPacks, packs);
   require(variant != kStreamedPacks.end(), "no kernel has that many packs in flight");
   // Pieces start a whole number of a warp's accesses apart, which keeps those on cache lines.
@@ -102,7 +100,7 @@ bool prefers_tiles(std::int64_t width, std::span<const ConstRows> operands) {
 // The operands are x, y and the two gradients.
 std::optional<TanimotoPlan> plan_tiles(std::int64_t rows, std::int64_t width,
                                        const std::array<ConstRows, 4>& operands, const Card& card,
-                                       const Forced& forced) {
+                                       const TanimotoForced& forced) {
   const int size = size_of(operands[0].dtype);
   const auto has_one_stride = [](const ConstRows& each) {
     return each.group_rows == 0 && each.stride >= 0;
@@ -113,16 +111,16 @@ std::optional<TanimotoPlan> plan_tiles(std::int64_t rows, std::int64_t width,
   if (!possible || !(forced.tiled ? *forced.tiled == 1 : prefers_tiles(width, operands)))
     return std::nullopt;
 
-  const std::int64_t rows_for_block = ceil_div(rows, card.multiprocessors);
+  const std::int64_t rows_for_block = ceil_div(rows, card.sms);
   int threads = static_cast<int>(std::min<unsigned>(
-      std::bit_ceil<unsigned>(ceil_div(width * size, kTiledBytesForThread)), kTiledThreads));
-  int block_threads = kTiledThreads;
+      std::bit_ceil<unsigned>(ceil_div(width * size, kTiledBytesForThread)), kSharedTileThreads));
+  int block_threads = kSharedTileThreads;
   // Every block loads a query again, so several rows should share it.
   if ((operands[0].stride == 0 || operands[1].stride == 0) && operands[2].data == nullptr &&
       operands[3].data == nullptr && threads >= kWarp / 2) {
     const auto sharing = static_cast<int>(std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(
         std::min(rows_for_block, 2 * kMostTiledBytes / (width * size)), 1, 8)));
-    block_threads = 2 * kTiledThreads;
+    block_threads = 2 * kSharedTileThreads;
     threads = std::min(threads, block_threads / sharing);
   }
   threads = forced.threads.value_or(threads);
@@ -148,7 +146,8 @@ std::optional<TanimotoPlan> plan_tiles(std::int64_t rows, std::int64_t width,
 
 }  // namespace
 
-TanimotoPlan make_plan(const TanimotoForward& args, const Card& card, const Forced& forced) {
+TanimotoPlan make_plan(const TanimotoForward& args, const Card& card,
+                       const TanimotoForced& forced) {
   if (const auto tiled = plan_tiles(args.rows, args.width, {args.x, args.y}, card, forced))
     return *tiled;
   // Whole ones: the ragged ends are taken apart from them.
@@ -167,7 +166,8 @@ TanimotoPlan make_plan(const TanimotoForward& args, const Card& card, const Forc
   return plan;
 }
 
-TanimotoPlan make_plan(const TanimotoBackward& args, const Card& card, const Forced& forced) {
+TanimotoPlan make_plan(const TanimotoBackward& args, const Card& card,
+                       const TanimotoForced& forced) {
   if (auto tiled = plan_tiles(args.rows, args.width,
                               {args.x, args.y, as_const(args.grad_x), as_const(args.grad_y)}, card,
                               forced)) {

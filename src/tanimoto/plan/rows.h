@@ -9,6 +9,8 @@
 
 namespace foldnorm::plan {
 
+struct TanimotoForced;
+
 // The compiled numbers of packs that a thread loads from each input before it uses any.
 inline constexpr std::array kStreamedPacks = {1, 2, 4};
 inline constexpr int kMaxStreamedThreads = 512;
@@ -39,8 +41,9 @@ struct TanimotoPlan {
   [[nodiscard]] std::size_t workspace_bytes() const { return partials_bytes; }
 };
 
-TanimotoPlan make_plan(const TanimotoForward& args, const Card& card, const Forced& forced);
-TanimotoPlan make_plan(const TanimotoBackward& args, const Card& card, const Forced& forced);
+TanimotoPlan make_plan(const TanimotoForward& args, const Card& card, const TanimotoForced& forced);
+TanimotoPlan make_plan(const TanimotoBackward& args, const Card& card,
+                       const TanimotoForced& forced);
 std::string describe(const TanimotoPlan& plan);
 
 // Gives the architecture of the code that a device has loaded for some kernels.
