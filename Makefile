@@ -9,19 +9,23 @@ CUDA ?= IF_GPU
 CPU ?= NATIVE
 CMAKE_OPTIONS ?=
 PYTEST_OPTIONS ?=
+OPTIONAL ?= requirements/optional.txt
 
-export PATH := $(abspath $(VENV))/bin:$(PATH)
+# Borrowed packages have their commands beside $(PYTHON).
+BORROWED_BIN := $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))')
+export PATH := $(abspath $(VENV))/bin:$(BORROWED_BIN):$(PATH)
 VENV_PYTHON := $(abspath $(VENV))/bin/python
-NEED := $(PYTHON) tools/environment.py $(VENV)
+PIP_INSTALL := $(VENV_PYTHON) -m pip install --disable-pip-version-check
+HAS_TORCH := -c 'import importlib.util as u; exit(not u.find_spec("torch").origin)' 2>/dev/null
 CXX_FILES = $(shell find examples include src tests torch -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # Verbose, or pip would hide the compiler's progress.
-INSTALL = $(VENV_PYTHON) -m pip install --verbose --disable-pip-version-check --no-index --no-deps \
-	--no-build-isolation --editable . --config-settings=build-dir=$(BUILD) \
+INSTALL = $(PIP_INSTALL) --verbose --no-index --no-deps --no-build-isolation \
+	--editable . --config-settings=build-dir=$(BUILD) \
 	$(addprefix --config-settings=cmake.define.,FOLDNORM_CUDA=$(CUDA) \
 	FOLDNORM_CPU_KERNELS=$(CPU) $(CMAKE_OPTIONS))
 PYTEST = $(VENV_PYTHON) -m pytest --numprocesses auto --maxprocesses 12 --dist loadgroup
 
-.PHONY: run test test-all bench build lint format sanitize clean
+.PHONY: run test test-all bench build test-packages lint format sanitize clean
 
 run: build
 	foldnorm compare examples/tanimoto.py examples/layer_norm.py examples/evo_norm.py
@@ -29,22 +33,41 @@ run: build
 bench: build
 	foldnorm bench
 
-build:
-	@$(NEED) requirements/build.txt
+# It borrows by a .pth file, since --system-site-packages skips a Python that is itself in a venv.
+$(VENV)/ready:
+	$(PYTHON) -m venv --without-pip $(VENV)
+	@if $(PYTHON) $(HAS_TORCH); then \
+		$(PYTHON) -c 'import sys; [print(f"import site; site.addsitedir({path!r})") \
+			for path in sys.path if path.endswith("-packages")]' \
+			> "$$($(VENV_PYTHON) -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"; \
+	fi
+	@$(VENV_PYTHON) -m pip --version 2>/dev/null || $(VENV_PYTHON) -m ensurepip
+	@$(VENV_PYTHON) $(HAS_TORCH) || $(PIP_INSTALL) --requirement requirements/tested-torch.txt
+	@touch $@
+
+build: $(VENV)/ready
+	@$(PIP_INSTALL) --quiet --requirement requirements/build.txt
 	@$(INSTALL)
 	@foldnorm info
+
+# PyTorch is named, or pip would replace it with the one that the latest torchvision asks for.
+test-packages: $(VENV)/ready
+	@$(PIP_INSTALL) --quiet --requirement requirements/test.txt
+	@torch=$$($(VENV_PYTHON) -m pip list --format=freeze 2>/dev/null | grep '^torch=='); \
+	grep -v '^#' $(OPTIONAL) | while read -r each; do \
+		$(PIP_INSTALL) --retries 0 --timeout 10 "$$each" "$$torch" >/dev/null 2>&1 \
+			|| echo "Going on without $$each, which could not be installed."; \
+	done
 
 test: TIER = not slow
 test-all: CPU = ALL
 test test-all: CMAKE_OPTIONS += FOLDNORM_TESTS=ON
-test test-all: build
-	@$(NEED) requirements/test.txt
+test test-all: build test-packages
 	ctest --test-dir $(BUILD) --output-on-failure --parallel $$(nproc)
 	$(PYTEST) -m "$(TIER)" $(PYTEST_OPTIONS)
 
 # Without the caching allocator every tensor is an allocation of its own, with exact bounds.
-sanitize: build
-	@$(NEED) requirements/test.txt
+sanitize: build test-packages
 	for tool in memcheck racecheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name kns=foldnorm $(VENV_PYTHON) -m pytest tests/*/test_cuda_variants.py \
@@ -52,16 +75,16 @@ sanitize: build
 	done
 
 lint: CMAKE_OPTIONS += FOLDNORM_TESTS=ON
-lint: build
-	@$(NEED) requirements/test.txt requirements/lint.txt
+lint: build test-packages
+	@$(PIP_INSTALL) --quiet --requirement requirements/lint.txt
 	ruff check .
 	ruff format --check .
 	mypy
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	$(VENV_PYTHON) tools/tidy.py $(BUILD)
 
-format:
-	@$(NEED) requirements/lint.txt
+format: $(VENV)/ready
+	@$(PIP_INSTALL) --quiet --requirement requirements/lint.txt
 	ruff format .
 	ruff check --fix .
 	@clang-format -i $(CXX_FILES)

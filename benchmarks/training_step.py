@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 import foldnorm
+from foldnorm.cli.bench.report import markdown
 
 MODELS = ("gpt2", "vit_base_patch16_224", "resnetv2_50d_gn", "resnetv2_50d_evos")
 TEXT_BATCH = (8, 1024)
@@ -105,18 +106,15 @@ def main() -> None:
         for error in filter(None, (future.exception() for future in futures.values())):
             if not isinstance(error, BrokenBarrierError):  # which follows from another's error
                 raise error
-        print("| model | mode | ms | patched | speed-up | peak GiB | patched | change |")
-        print("|---|---|--:|--:|--:|--:|--:|--:|")
-        for name, compiles in product(options.models, modes):
-            (time_0, peak_0), (time_1, peak_1) = (
-                futures[name, compiles, patches].result() for patches in (False, True)
-            )
-            print(
-                f"| {name} | {'compiled' if compiles else 'eager'} | {time_0:.1f} | {time_1:.1f} "
-                f"| {time_0 / time_1:.2f} | {peak_0:.2f} | {peak_1:.2f} "
-                f"| {peak_1 / peak_0 - 1:+.0%} |",
-                flush=True,
-            )
+    rows = [["model", "mode", "ms", "patched", "speed-up", "peak GiB", "patched", "change"]]
+    for name, compiles in product(options.models, modes):
+        (time_0, peak_0), (time_1, peak_1) = (
+            futures[name, compiles, patches].result() for patches in (False, True)
+        )
+        times = f"{time_0:.1f}", f"{time_1:.1f}", f"{time_0 / time_1:.2f}"
+        peaks = f"{peak_0:.2f}", f"{peak_1:.2f}", f"{peak_1 / peak_0 - 1:+.0%}"
+        rows.append([name, "compiled" if compiles else "eager", *times, *peaks])
+    print(markdown(rows))
     print(f"On {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
 
 

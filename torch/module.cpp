@@ -43,9 +43,11 @@ class Entry<Result(Arguments...)> {
  private:
   static PyObject* call(PyObject* /*self*/, PyObject* const* given, Py_ssize_t count) {
     HANDLE_TH_ERRORS
-    if (count != sizeof...(Arguments)) Py_RETURN_NONE;
+    if (count > Py_ssize_t{sizeof...(Arguments)}) Py_RETURN_NONE;
+    // An optional argument that is left out at the end is None, as in every schema.
+    const auto next = [&] { return count-- > 0 ? *given++ : Py_None; };
     PlainArguments plain;
-    const std::tuple arguments{plain.read<Arguments>(*given++)...};
+    const std::tuple arguments{plain.read<Arguments>(next())...};
     if (!plain.all_plain()) Py_RETURN_NONE;
     const auto run = [&] {
       const py::gil_scoped_release released;

@@ -37,7 +37,16 @@ struct ImageNorm {
 };
 
 constexpr bool has_batch_statistics(ImageFormula formula) {
-  return formula >= ImageFormula::evo_norm_b0;
+  switch (formula) {
+    case ImageFormula::group_norm:
+    case ImageFormula::evo_norm_s:
+      return false;
+    case ImageFormula::evo_norm_b0:
+    case ImageFormula::evo_norm_b1:
+    case ImageFormula::evo_norm_b2:
+      break;
+  }
+  return true;
 }
 
 // The floats that a forward pass leaves for its backward pass.

@@ -8,7 +8,16 @@ namespace foldnorm {
 
 enum class Norm : std::uint8_t { layer, rms };
 
-// output = normalize(input [+ residual]) * (weight_offset + weight) + bias
+// What follows the weight and bias. A backward pass needs its forward pass's.
+struct RowEpilogue {
+  Gate activation = Gate::none;
+
+  bool operator==(const RowEpilogue&) const = default;
+};
+
+constexpr bool is_fused(const RowEpilogue& epilogue) { return epilogue != RowEpilogue{}; }
+
+// output = epilogue(normalize(input [+ residual]) * (weight_offset + weight) + bias)
 struct RowNormForward {
   Norm norm = Norm::layer;
   std::int64_t rows = 0;
@@ -23,6 +32,7 @@ struct RowNormForward {
   Rows sum = {};          // input + residual; what is normalized is this rounded value
   float* mean = nullptr;  // optional, one a row, for the backward pass; not written for Norm::rms
   float* rstd = nullptr;  // optional, one a row
+  RowEpilogue epilogue = {};
 };
 
 // Every gradient is optional, and one that is absent costs nothing.
@@ -41,6 +51,8 @@ struct RowNormBackward {
   Rows grad_residual = {};  // grad_input once more, for a residual of another dtype
   Vector grad_weight = {};
   Vector grad_bias = {};
+  RowEpilogue epilogue = {};
+  ConstVector bias = {};  // only a fused epilogue needs it
 };
 
 // A workspace is at most 0.6 times the size of `input` plus 8 bytes for each column, or 2.25 MiB.

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foldnorm._activations import as_callable, as_fused
 from foldnorm._attributes import tensor_named
 from foldnorm._binding import call
 from foldnorm.functional import Device
-from foldnorm.image_norms import as_callable, as_fused
 
 ActLayer = str | Callable[[], torch.nn.Module] | torch.nn.Module | None
 

@@ -6,6 +6,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from foldnorm._activations import Activation, split
 from foldnorm._binding import call, call_operator
 from foldnorm._words import refuse_words
 
@@ -74,14 +75,19 @@ def layer_norm(
     eps: float = 1e-5,
     *,
     weight_offset: float = 0.0,
+    activation: Activation = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.layer_norm`, with a scale of `weight_offset + weight`."""
+    """`torch.nn.functional.layer_norm`, with a scale of `weight_offset + weight`.
+
+    `activation` follows it, as in `group_norm`.
+    """
     shape = _as_sequence(normalized_shape)
-    results: list[Tensor] = call(
-        "row_norm", input, None, shape, weight, bias, eps, True, weight_offset, out_dtype
-    )
-    return results[0]
+    fused, after = (None, None) if activation is None else split(activation)
+    output: Tensor = call(
+        "row_norm", input, None, shape, weight, bias, eps, True, weight_offset, out_dtype, fused
+    )[0]
+    return output if after is None else after(output)
 
 
 def layer_norm_(
@@ -103,17 +109,20 @@ def rms_norm(
     eps: float | None = None,
     *,
     weight_offset: float = 0.0,
+    activation: Activation = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`, with a scale of `weight_offset + weight`.
 
-    `eps=None` means float32's epsilon, or float64's for float64 input.
+    `eps=None` means float32's epsilon, or float64's for float64 input. `activation` follows the
+    norm, as in `group_norm`.
     """
     shape = _as_sequence(normalized_shape)
-    results: list[Tensor] = call(
-        "row_norm", input, None, shape, weight, None, eps, False, weight_offset, out_dtype
-    )
-    return results[0]
+    fused, after = (None, None) if activation is None else split(activation)
+    output: Tensor = call(
+        "row_norm", input, None, shape, weight, None, eps, False, weight_offset, out_dtype, fused
+    )[0]
+    return output if after is None else after(output)
 
 
 def add_layer_norm(

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedParameter, is_lazy
 
+from foldnorm._activations import FUSED_ACTIVATIONS, Activation, as_callable
 from foldnorm._attributes import tensor_named, weight_and_bias
 from foldnorm._patching.observers import need_pytorch
 from foldnorm._patching.quantization import quantize_like
@@ -22,14 +23,7 @@ from foldnorm.evo_norm import (
     EvoNorm2dS2a,
 )
 from foldnorm.functional import Device, Shape, layer_norm, rms_norm, tanimoto
-from foldnorm.image_norms import (
-    FUSED_ACTIVATIONS,
-    Activation,
-    as_callable,
-    group_norm,
-    layer_norm_2d,
-    rms_norm_2d,
-)
+from foldnorm.image_norms import group_norm, layer_norm_2d, rms_norm_2d
 from foldnorm.losses import Weight, dice_loss, tanimoto_loss
 
 __all__ = [
@@ -56,8 +50,6 @@ __all__ = [
 
 class Tanimoto(torch.nn.Module):
     """`foldnorm.tanimoto` of the two inputs."""
-
-    exact = False  # for a module that was pickled without it
 
     def __init__(
         self,

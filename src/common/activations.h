@@ -1,6 +1,6 @@
-// The activations that the image norms fuse, with their derivatives.
+// The activations that the norms fuse, with their derivatives.
 //
-// A Device has the type Floats (one float, or a CPU vector), and for it select(), inverse(),
+// V is a float or a CPU vector. For it a Device has select(), magnitude(), inverse(),
 // exp_of_negative() and sigmoid(x, v), which is of their product.
 #pragma once
 

@@ -11,8 +11,10 @@
 // lend one set's copy of a function to another.
 #ifdef __CUDACC__
 #define FOLDNORM_INLINE __host__ __device__ __forceinline__
+#define FOLDNORM_LAMBDA
 #else
 #define FOLDNORM_INLINE inline __attribute__((always_inline))
+#define FOLDNORM_LAMBDA __attribute__((always_inline))
 #endif
 
 namespace foldnorm {

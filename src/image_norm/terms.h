@@ -23,9 +23,23 @@ FOLDNORM_INLINE bool is_planar(const ImageNorm& problem) {
   return problem.positions > 1 && problem.input.strides[2] == 1;
 }
 
+// Whether it can divide by a group's deviation, and not only by its root mean square.
+FOLDNORM_INLINE bool takes_deviation(ImageFormula formula) {
+  switch (formula) {
+    case ImageFormula::group_norm:
+    case ImageFormula::evo_norm_s:
+    case ImageFormula::evo_norm_b0:
+      return true;
+    case ImageFormula::evo_norm_b1:
+    case ImageFormula::evo_norm_b2:
+      break;
+  }
+  return false;
+}
+
 // Whether no sample can be finished before all have been seen.
 FOLDNORM_INLINE bool joins_samples(const ImageNorm& problem) {
-  return problem.formula >= ImageFormula::evo_norm_b0 && problem.training;
+  return has_batch_statistics(problem.formula) && problem.training;
 }
 
 FOLDNORM_INLINE bool wants_parameter_gradients(const ImageNormBackward& args) {
@@ -90,7 +104,7 @@ class ImageMath {
     const ImageNorm& problem = args.problem;
     const bool is_centered = problem.formula == ImageFormula::evo_norm_s
                                  ? problem.spread == Spread::deviation
-                                 : problem.formula <= ImageFormula::evo_norm_b0;
+                                 : takes_deviation(problem.formula);
     float square = multiply_add(group.squared_deviations, group_share_, problem.eps);
     if (!is_centered) square = multiply_add(group.mean, group.mean, square);
     square = nan_if_infinite(square);

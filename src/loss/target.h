@@ -8,7 +8,9 @@
 
 namespace foldnorm {
 
-FOLDNORM_INLINE bool is_floating(TargetType type) { return type <= TargetType::bfloat16; }
+FOLDNORM_INLINE bool is_floating(TargetType type) {
+  return type == TargetType::float32 || type == TargetType::float16 || type == TargetType::bfloat16;
+}
 
 // Calls body(a value of the integer type).
 #ifdef __CUDACC__

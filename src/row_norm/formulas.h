@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/statistics.h"
-#include "foldnorm/row_norm.h"
+#include "row_norm/steps.h"
 
 namespace foldnorm {
 
@@ -26,12 +26,15 @@ FOLDNORM_INLINE float rstd_of(float squares, float inverse_width, float eps) {
   return inverse_sqrt(nan_if_infinite(multiply_add(squares, inverse_width, eps)));
 }
 
-template <Norm kNorm>
+// A kernel's `Math`.
+template <Norm kNorm, class AnyEpilogue = Affine, class AnyPrologue = AddResidual>
 struct RowNorm {
+  using Prologue = AnyPrologue;
+  using Epilogue = AnyEpilogue;
   static constexpr bool kCentered = kNorm == Norm::layer;
   using Statistic = std::conditional_t<kCentered, Moments, Sums<1>>;
 
-  // With z the normalized input and g = grad_output * scale: Σgz, and Σg if centered.
+  // With z the normalized input and g its gradient: Σgz, and Σg if centered.
   static constexpr int kGradientSums = kCentered ? 2 : 1;
   template <class V = float>
   using GradientSums = Sums<kGradientSums, V>;
@@ -89,13 +92,20 @@ struct RowNorm {
   }
 };
 
-template <class Body>
+template <class Epilogue = Affine, class Body>
 void with_norm(Norm norm, Body&& body) {
   if (norm == Norm::layer) {
-    body(RowNorm<Norm::layer>{});
+    body(RowNorm<Norm::layer, Epilogue>{});
   } else {
-    body(RowNorm<Norm::rms>{});
+    body(RowNorm<Norm::rms, Epilogue>{});
   }
+}
+
+// Calls body(the Math that these arguments ask for).
+template <class Device, class Args, class Body>
+void with_math(const Args& args, Body&& body) {
+  if (is_fused(args.epilogue)) return with_norm<Fused<Device>>(args.norm, body);
+  with_norm(args.norm, body);
 }
 
 FOLDNORM_INLINE bool wants_input_gradient(const RowNormBackward& args) {

@@ -39,6 +39,7 @@ bool has_work(const RowNormBackward& args) {
   shape.check_needed("grad_output", args.grad_output);
   shape.check("grad_sum", args.grad_sum);
   shape.check("weight", args.weight);
+  shape.check("bias", args.bias);
   shape.check("grad_input", args.grad_input);
   shape.check("grad_residual", args.grad_residual);
   shape.check("grad_weight", args.grad_weight);

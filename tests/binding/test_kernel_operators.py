@@ -57,6 +57,8 @@ def perhaps_right(value):
         yield not value
     elif isinstance(value, int):
         yield from (-1, 0, 3, 1000, 2**31 + 1)
+    elif isinstance(value, float):
+        yield from (-1.0, 1e30, torch.nan)
     elif isinstance(value, torch.dtype):
         yield from (None, torch.int32, torch.float64, torch.float16)
     elif isinstance(value, list):

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import foldnorm
 
-from common.oracle import assert_accurate
+from common.oracle import GATES, assert_accurate
 from loss.oracle import exact_loss, our_loss
 from row_norm.oracle import exact_norm, our_norm
 from tanimoto.oracle import exact_sums, exact_tanimoto, related_pair
@@ -50,6 +50,10 @@ OPERATORS = {
     "rms_norm": (
         lambda x, y, w, b: foldnorm.rms_norm(x, 8, w, 1e-5) * y + b,
         lambda x, y, w, b: exact_norm("rms", x, (8,), w) * y + b,
+    ),
+    "activated_layer_norm": (
+        lambda x, y, w, b: sum(foldnorm.layer_norm(x, 8, w, b, activation=a) for a in GATES) * y,
+        lambda x, y, w, b: sum(f(exact_norm("layer", x, (8,), w, b)) for f in GATES.values()) * y,
     ),
     "add_layer_norm": (lambda *a: _our_added("layer", *a), lambda *a: _exact_added("layer", *a)),
     "add_rms_norm": (
@@ -205,6 +209,7 @@ def test_opcheck(inputs):
             ),
         ),
         (ops._row_norm_forward, (x, y, w, b, 1, True, 1e-5, 1.0, torch.float32, True)),
+        (ops.row_norm, (x, None, [8], w, b, 1e-5, True, 0.0, None, "silu")),
         (ops.layer_norm_, (inputs[0].clone(), [8], inputs[2], None, 1e-5)),
         (ops.tanimoto, (x, y, [0, 2], 1e-6, True)),
         (ops.tanimoto, (x, y, None, 1e-6, False, True)),

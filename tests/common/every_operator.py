@@ -43,6 +43,10 @@ OPERATORS = {
     "patched": _of_one(lambda: _patched(torch.nn.LayerNorm(8))),
     "add_layer_norm": _of_two(_added(foldnorm.add_layer_norm), lambda: nn.LayerNorm(8)),
     "add_rms_norm": _of_two(_added(foldnorm.add_rms_norm), lambda: nn.RMSNorm(8)),
+    "layer_norm with GELU": _of_two(
+        lambda m, x, y: foldnorm.layer_norm(x, 8, m.weight, m.bias, activation="gelu") * y,
+        lambda: nn.LayerNorm(8),
+    ),
     "LayerNorm2d": _of_one(lambda: nn.LayerNorm2d(8)),
     "RMSNorm2d": _of_one(lambda: nn.RMSNorm2d(8)),
     "GroupNorm": _of_one(lambda: nn.GroupNorm(2, 8, activation="silu")),

@@ -12,7 +12,7 @@ import torch
 
 import foldnorm
 
-from common.oracle import channels_last, padded, shifted
+from common.oracle import GATES, channels_last, padded, shifted
 from image_norm.oracle import FORMULAS, check_module, make_image, make_module
 from loss.oracle import LOSSES, check_loss, logits_and_labels, one_hot
 from row_norm.oracle import check_norm
@@ -80,6 +80,7 @@ def row_norm(draw):
         residual=draw.operand(*shape) if draw.random() < 0.5 else None,
         frozen=draw.frozen("x", "weight", "bias"),
         out_dtype=draw.dtype(),
+        activation=draw.choice([None, None, None, *GATES]),
     )
 
 

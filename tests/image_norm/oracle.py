@@ -1,14 +1,12 @@
 """The image norms in float64, and the check that holds a module to them."""
 
 import torch
-from torch.nn import functional
 
 import foldnorm
 
-from common.oracle import assert_accurate, channels_last, terms_like, widened
+from common.oracle import GATES, assert_accurate, channels_last, terms_like, widened
 
 EVO_NORMS = ["S0", "S0a", "S1", "S1a", "S2", "S2a", "B0", "B1", "B2"]
-GATES = {None: lambda x: x, "relu": torch.relu, "silu": functional.silu, "gelu": functional.gelu}
 # One of each family of kernels, and then every other formula.
 FAMILIES = ["gn silu", "S0", "B0", "layer"]
 FORMULAS = [*FAMILIES, "gn", "gn relu", "gn gelu", "S1 relu", "S1 gelu", "S2", "S0a plain"]

@@ -1,4 +1,4 @@
-"""tools/environment.py, which `make` runs, on a folder of made-up packages."""
+"""The environment that `make` sets up, from a folder of made-up packages."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-TOOL = Path(__file__).parents[2] / "tools" / "environment.py"
+ROOT = Path(__file__).parents[2]
 
 
 def write_wheel(folder, name, version, needs=None):
@@ -29,10 +29,12 @@ def test_an_optional_package_never_replaces_pytorch(tmp_path):
     write_wheel(tmp_path, "torch", "99")
     write_wheel(tmp_path, "peer", "2", needs="torch==99")
     write_wheel(tmp_path, "peer", "1", needs=f"torch=={torch.__version__.split('+')[0]}")
-    (tmp_path / "test.txt").write_text("peer  # optional\n")
+    (tmp_path / "optional.txt").write_text("absent\npeer\n")
     offline = os.environ | {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
-    command = [sys.executable, TOOL, tmp_path / "venv", tmp_path / "test.txt"]
-    subprocess.run(command, env=offline, check=True)
+    settings = [f"PYTHON={sys.executable}", f"VENV={tmp_path}/venv"]
+    command = ["make", "test-packages", *settings, f"OPTIONAL={tmp_path}/optional.txt"]
+    said = subprocess.check_output(command, cwd=ROOT, env=offline, text=True)
+    assert "Going on without absent" in said
     installed = {each.name for each in (tmp_path / "venv").rglob("*.dist-info")}
     assert "peer-1.dist-info" in installed
     assert "torch-99.dist-info" not in installed

@@ -8,6 +8,7 @@ import foldnorm
 
 from common.oracle import (
     EPS,
+    GATES,
     assert_accurate,
     gradients_of,
     leaves_of,
@@ -31,6 +32,9 @@ def our_norm(norm, x, shape, weight=None, bias=None, eps=EPS, residual=None, **o
     parameters = (weight, bias) if norm == "layer" else (weight,)
     if residual is None:
         return (getattr(foldnorm, f"{norm}_norm")(x, shape, *parameters, eps, **options),)
+    if activation := options.pop("activation", None):  # only the operator has both
+        rest = eps, norm == "layer", options["weight_offset"], options["out_dtype"], activation
+        return torch.ops.foldnorm.row_norm(x, residual, shape, weight, bias, *rest)
     return getattr(foldnorm, f"add_{norm}_norm")(x, residual, shape, *parameters, eps, **options)
 
 
@@ -52,13 +56,13 @@ def check_norm(
     eps=EPS,
     weight_offset=0.0,
     out_dtype=None,
+    activation=None,
 ):
     """Checks the outputs and all gradients, and that no operand was written. Returns them all."""
     operands = {"x": x, "residual": residual, "weight": weight, "bias": bias}
     ours, theirs = leaves_of(operands, frozen), leaves_of(operands, frozen, widened)
-    outputs = our_norm(
-        norm, shape=shape, eps=eps, weight_offset=weight_offset, out_dtype=out_dtype, **ours
-    )
+    options = {"weight_offset": weight_offset, "out_dtype": out_dtype, "activation": activation}
+    outputs = our_norm(norm, shape=shape, eps=eps, **options, **ours)
     assert outputs[0].dtype == (out_dtype or x.dtype)
     assert all(output.is_contiguous() for output in outputs)
 
@@ -67,12 +71,10 @@ def check_norm(
         assert torch.equal(outputs[1], (x.float() + residual.float()).to(residual.dtype))
         total = total + theirs["residual"]
         total = total + (widened(outputs[1]) - total).detach()  # the rounded sum is normalized
-    exact = (
-        exact_norm(
-            norm, total, shape, theirs.get("weight"), theirs.get("bias"), eps, weight_offset
-        ),
-        total,
-    )[: len(outputs)]
+    affine = exact_norm(
+        norm, total, shape, theirs.get("weight"), theirs.get("bias"), eps, weight_offset
+    )
+    exact = (GATES[activation](affine), total)[: len(outputs)]
     # Rounding the mean to float32 moves every element of a row by that share of its deviation.
     dims = tuple(range(-len(shape), 0))
     data = total.detach()
@@ -83,6 +85,9 @@ def check_norm(
     assert_accurate(outputs[0], exact[0], "output", z_size * gain)
 
     incoming = incoming or [torch.randn_like(output) for output in outputs]
+    if activation == "relu":  # at its kink, rounding chooses between two right gradients
+        at_kink = (affine.abs() < 1e-4).to(x.device)
+        incoming = [incoming[0].masked_fill(at_kink, 0), *incoming[1:]]
     exact_incoming = [widened(grad) for grad in incoming]
     found = gradients_of(outputs, ours, incoming)
     grad = exact_incoming[0]

@@ -57,6 +57,10 @@ Problem random_problem(std::mt19937& random) {
     forward.residual = backward.grad_sum = backward.input = as_const(forward.sum);
     if (forward.sum.dtype != dtype) backward.grad_residual = forward.sum;
   }
+  if (chance(0.3)) {
+    forward.epilogue = backward.epilogue = {Gate::silu};
+    backward.bias = forward.bias;
+  }
   if (chance(0.2)) {
     backward.grad_weight = backward.grad_bias = {};
   } else if (chance(0.2)) {
@@ -110,6 +114,8 @@ TEST(RowNormPlan, EveryProblemHasOneOnEveryCard) {
         ASSERT_NO_THROW(plan = make_plan(args, card, {}));
         expect_launchable(plan.pass, args.rows, args.width, card);
         EXPECT_LE(plan.workspace_bytes(), most_workspace_bytes(args)) << describe(plan);
+        EXPECT_TRUE(!is_fused(args.epilogue) || plan.pass.skeleton == Skeleton::pipelined ||
+                    (plan.pass.skeleton == Skeleton::registers && plan.pass.pack > 1));
         EXPECT_TRUE(args.width > 65536 || !plan.needs_whole_card()) << describe(plan);
       };
       check(forward);
@@ -144,35 +150,39 @@ TEST(RowNormPlan, TheMapOfASplitRowHasRoomForTheSum) {
 
 // A variant that no plan picks only lengthens the build.
 TEST(RowNormPlan, EveryVariantIsPicked) {
-  std::set<std::tuple<bool, Skeleton, bool, int>> picked;
-  const auto note = [&](bool is_backward, const RowPass& pass) {
-    picked.emplace(is_backward, pass.skeleton, pass.pack == 1, pass.variant);
+  enum Use : std::uint8_t { forward, backward, fused_forward, fused_backward };
+  std::set<std::tuple<Use, Skeleton, bool, int>> picked;
+  const auto note = [&](Use use, const RowPass& pass) {
+    picked.emplace(use, pass.skeleton, pass.pack == 1, pass.variant);
   };
   std::mt19937 random(0);
-  for (int i = 0; i < 50000; ++i) {
-    const auto [forward, backward] = random_problem(random);
-    note(false, make_plan(forward, kCards[0], {}).pass);
-    note(true, make_plan(backward, kCards[0], {}).pass);
+  for (int i = 0; i < 70000; ++i) {
+    const Problem problem = random_problem(random);
+    const bool fuses = is_fused(problem.forward.epilogue);
+    note(fuses ? fused_forward : forward, make_plan(problem.forward, kCards[0], {}).pass);
+    note(fuses ? fused_backward : backward, make_plan(problem.backward, kCards[0], {}).pass);
   }
-  const auto expect_all = [&](std::span<const Variant> variants, bool is_backward,
-                              Skeleton skeleton, bool is_ragged = false) {
+  const auto expect_all = [&](std::span<const Variant> variants, Use use, Skeleton skeleton,
+                              bool is_ragged = false) {
     for (int i = 0; i < std::ssize(variants); ++i) {
-      EXPECT_TRUE(picked.contains({is_backward, skeleton, is_ragged, i}))
-          << "skeleton " << static_cast<int>(skeleton) << ", variant " << i;
+      EXPECT_TRUE(picked.contains({use, skeleton, is_ragged, i}))
+          << "use " << int{use} << ", skeleton " << static_cast<int>(skeleton) << ", variant " << i;
     }
   };
-  expect_all(kRegisterForward, false, Skeleton::registers);
-  expect_all(kScalarVariants, false, Skeleton::registers, true);
-  expect_all(kScalarVariants, true, Skeleton::registers, true);
-  expect_all(kFullForward, false, Skeleton::full);
-  expect_all(kWideningForward, false, Skeleton::widening);
-  expect_all(kUnalignedForward, false, Skeleton::unaligned);
-  expect_all({&kCooperativeForward, 1}, false, Skeleton::cooperative);
-  expect_all(kPipelinedForward, false, Skeleton::pipelined);
-  expect_all(kRaggedForward, false, Skeleton::pipelined, true);
-  expect_all(kRegisterBackward, true, Skeleton::registers);
-  expect_all(kPipelinedBackward, true, Skeleton::pipelined);
-  expect_all(kRaggedBackward, true, Skeleton::pipelined, true);
+  for (const auto& [use, kernels] : {std::pair(forward, forward_kernels(false)),
+                                     {backward, backward_kernels(false)},
+                                     {fused_forward, forward_kernels(true)},
+                                     {fused_backward, backward_kernels(true)}}) {
+    expect_all(kernels.registers, use, Skeleton::registers);
+    expect_all(kernels.pipelined, use, Skeleton::pipelined);
+    expect_all(kernels.ragged, use, Skeleton::pipelined, true);
+  }
+  expect_all(kScalarVariants, forward, Skeleton::registers, true);
+  expect_all(kScalarVariants, backward, Skeleton::registers, true);
+  expect_all(kFullForward, forward, Skeleton::full);
+  expect_all(kWideningForward, forward, Skeleton::widening);
+  expect_all(kUnalignedForward, forward, Skeleton::unaligned);
+  expect_all({&kCooperativeForward, 1}, forward, Skeleton::cooperative);
 }
 
 TEST(RowNormPlan, TheForwardCutIgnoresRowsAndAlignment) {

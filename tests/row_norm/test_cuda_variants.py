@@ -251,6 +251,41 @@ def test_pipelined(norm, team, staging, dtype):
             assert_followed(plans[direction], staging, pieces, *cut.split())
 
 
+@pytest.mark.parametrize("team", TEAMS)
+def test_fused_register_kernels(norm, team, dtype):
+    cases = zip([1, 2, 4], ["relu", "gelu", "silu"], [(), ("weight",), ()], strict=True)
+    for (packs, activation, frozen), parameters in itertools.product(cases, {dtype, torch.float32}):
+        cut, width, pieces = forced_cut(team, packs, pack_of(dtype))
+        x = torch.randn(few_rows(team), width, dtype=dtype, device="cuda")
+        both = make_parameters(norm, width, parameters, "cuda")
+        with foldnorm.plans.watch(cut, cut if packs <= 2 else "") as plans:
+            check_norm(norm, x, (width,), *both, frozen=frozen, activation=activation)
+        assert_all_followed(plans[: 2 if packs <= 2 else 1], "register", pieces, *cut.split())
+
+
+@pytest.mark.parametrize("team", TEAMS | SPLIT_TEAMS | GRID_TEAMS)
+@pytest.mark.parametrize("staging", ["pipelined", "pipelined-general", "pipelined-ragged"])
+def test_fused_pipelined_kernels(norm, team, staging, dtype):
+    ragged = staging == "pipelined-ragged"
+    pack = 1 if ragged else pack_of(dtype)
+    cases = [(0, 17, "relu"), (1, 22, "gelu")] if ragged else [(1, 16, "silu")]
+    if staging == "pipelined-general":  # a fused forward pass has no aligned staging
+        cases += [(0, 16, "gelu"), (0, 32, "relu")]
+    for direction, elements, activation in cases:
+        if team in GRID_TEAMS and direction == 0:
+            continue
+        cut, width, pieces = forced_cut(team, elements // pack, pack)
+        width -= ragged and width % 2 == 0
+        teams = max(1, 64 // ALL_TEAMS[team][0])
+        forced = ["", ""]
+        forced[direction] = (
+            f"{cut} pipelined=1 general={int(staging != 'pipelined')} teams={teams} row_blocks=2"
+        )
+        with foldnorm.plans.watch(*forced) as plans:
+            check_rows(norm, 4 * teams + 1, width, dtype, "cuda", activation=activation)
+        assert_followed(plans[direction], staging, pieces, *cut.split())
+
+
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=["f16", "bf16"])
 def test_unaligned_forward_in_four_lanes(norm, half):
     for width in (119, 126, 149):
@@ -344,7 +379,7 @@ def test_a_frozen_parameter_costs_nothing(norm):
     assert "column" not in plans[1]
 
 
-@pytest.mark.parametrize("forced", ["threads=48", "packs=9", "speed=11", "packs"])
+@pytest.mark.parametrize("forced", ["threads=48", "packs=9", "speed=11", "packs", "mma=1"])
 def test_an_impossible_plan_is_refused(forced):
     x = torch.ones(2, 64, dtype=torch.float16, device="cuda")
     with foldnorm.plans.watch(forced), pytest.raises(RuntimeError, match="plan"):

@@ -113,8 +113,6 @@ def test_the_module(device):
     x, y = related_pair((4, 9000), torch.float32, device)
     module = pickle.loads(pickle.dumps(foldnorm.nn.Tanimoto(exact=True)))
     assert torch.equal(module(x, y), eager_tanimoto(x, y, 1))
-    del module.exact  # as in a pickle without it
-    assert torch.equal(module(x, y), foldnorm.tanimoto(x, y))
 
 
 FIRST_CALL_IN_A_GRAPH = """

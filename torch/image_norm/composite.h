@@ -2,6 +2,7 @@
 // that are not fused, and forward and higher derivatives.
 #pragma once
 
+#include "common/activations.h"
 #include "foldnorm/image_norm.h"
 #include "image_norm/operators.h"
 
@@ -21,8 +22,7 @@ struct ImageOptions {
 
   static ImageOptions from_list(at::IntArrayRef list) {
     TORCH_CHECK(list.size() == 5, "foldnorm: options is ", list, ", but must have 5 values");
-    return {checked_option("formula", list[0], ImageFormula::evo_norm_b2),
-            checked_option("gate", list[1], Gate::gelu),
+    return {checked_option("formula", list[0], ImageFormula::evo_norm_b2), checked_gate(list[1]),
             checked_option("spread", list[2], Spread::none), list[3] != 0, list[4]};
   }
 
@@ -97,8 +97,7 @@ class CompositeImageNorm {
 
   [[nodiscard]] Tensor gate(const Tensor& values) const {
     if (options_.gate == Gate::silu) return values * times(values, operands_.v).sigmoid();
-    if (options_.gate == Gate::relu) return values.relu();
-    return options_.gate == Gate::gelu ? at::gelu(values) : values;
+    return composite_activation(options_.gate, values);
   }
 
   [[nodiscard]] Tensor right_of_maximum() const {

@@ -8,12 +8,6 @@
 namespace foldnorm::binding {
 namespace {
 
-Gate gate_named(std::optional<std::string_view> name) {
-  if (!name) return Gate::none;
-  return choose<Gate>("activation", *name,
-                      {{"silu", Gate::silu}, {"relu", Gate::relu}, {"gelu", Gate::gelu}});
-}
-
 void check_parameters(const ImageOperands& operands) {
   check_for_each_channel("weight", operands.weight, operands.input);
   check_for_each_channel("bias", operands.bias, operands.input);

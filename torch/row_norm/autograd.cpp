@@ -14,7 +14,8 @@ Tensors row_norm_below_autograd(const Tensor& input, const MaybeTensor& residual
   static const auto forward = find_operator<RowNormForwardOp>("foldnorm::_row_norm_forward");
   const at::AutoDispatchBelowADInplaceOrView below;
   return forward.call(input, residual, weight, bias, settings.dims, settings.centered, settings.eps,
-                      settings.weight_offset, out_dtype, save, settings.of_channels);
+                      settings.weight_offset, out_dtype, save, settings.of_channels,
+                      as_list(settings.epilogue));
 }
 
 MaybeDType dtype_if_present(const MaybeTensor& tensor) {
@@ -35,8 +36,14 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
         row_norm_below_autograd(input, residual, weight, bias, settings, out_dtype, true);
     *statistics = std::move(results.back());
     results.pop_back();
-    context->save_for_backward(
-        {present(residual) ? results[1] : input, weight.value_or(Tensor()), *statistics});
+    Tensors saved = {present(residual) ? results[1] : input, weight.value_or(Tensor()),
+                     *statistics};
+    // Without an epilogue, the bias may change before the backward pass.
+    if (const auto list = as_list(settings.epilogue)) {
+      saved.push_back(bias.value_or(Tensor()));
+      context->saved_data["epilogue"] = at::ArrayRef<double>(*list);
+    }
+    context->save_for_backward(std::move(saved));
     context->saved_data["settings"] =
         Saved(settings.dims, settings.centered, settings.eps, settings.weight_offset,
               settings.of_channels, input.scalar_type(), dtype_if_present(residual),
@@ -56,16 +63,21 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
       if (dtype && !context->needs_input_grad(edge++)) dtype.reset();
     }
 
-    const Tensors saved = saved_tensors(*context, grads, {"input", "weight", "statistics"});
+    const Tensors saved = saved_tensors(*context, grads, {"input", "weight", "statistics", "bias"});
+    MaybeTensor bias;
+    if (saved.size() > 3) {
+      bias = maybe(saved[3]);
+      settings.epilogue = epilogue_of(context->saved_data["epilogue"].toDoubleVector());
+    }
     const MaybeTensor grad_sum = grads.size() > 1 ? maybe(grads[1]) : std::nullopt;
     RowNormGradients found;
     if (!grads[0].defined()) {
       found.input = found.residual = grad_sum.value_or(Tensor());
     } else if (at::GradMode::is_enabled() || !kernels_serve(grads[0], grad_sum)) {
       found = composite_row_norm_backward(grads[0], grad_sum.value_or(Tensor()), saved[0],
-                                          maybe(saved[1]), settings);
+                                          maybe(saved[1]), bias, settings);
     } else {
-      found = from_kernels(grads[0], grad_sum, saved, settings, wanted);
+      found = from_kernels(grads[0], grad_sum, saved, bias, settings, wanted);
     }
     const auto if_wanted = [&](int operand, const Tensor& gradient) {
       return wanted[operand] ? gradient : Tensor();
@@ -80,8 +92,8 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
   }
 
   static RowNormGradients from_kernels(const Tensor& grad_output, const MaybeTensor& grad_sum,
-                                       const Tensors& saved, const RowNormSettings& settings,
-                                       OperandDTypes wanted) {
+                                       const Tensors& saved, const MaybeTensor& bias,
+                                       const RowNormSettings& settings, OperandDTypes wanted) {
     // The input and the residual have one gradient, which is written twice only for two dtypes.
     const bool shared = !wanted[0] || wanted[0] == wanted[1];
     if (shared) wanted[0] = std::exchange(wanted[1], std::nullopt);
@@ -90,7 +102,7 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
     Tensors results =
         backward.call(grad_output, grad_sum, saved[0], maybe(saved[1]), saved[2], settings.dims,
                       settings.centered, settings.weight_offset, wanted[0], wanted[1], wanted[2],
-                      wanted[3], settings.of_channels);
+                      wanted[3], settings.of_channels, as_list(settings.epilogue), bias);
     auto next = results.begin();
     const auto take = [&](int operand) { return wanted[operand] ? std::move(*next++) : Tensor(); };
     RowNormGradients found = {take(0), take(1), take(2), take(3)};
@@ -102,8 +114,10 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
 Tensors row_norm_with_autograd(const Tensor& input, const MaybeTensor& residual,
                                const MaybeTensor& weight, const MaybeTensor& bias,
                                std::int64_t dims, bool centered, double eps, double weight_offset,
-                               at::ScalarType out_dtype, bool save, bool of_channels) {
-  const RowNormSettings settings = {dims, centered, eps, weight_offset, of_channels};
+                               at::ScalarType out_dtype, bool save, bool of_channels,
+                               EpilogueList epilogue) {
+  const RowNormSettings settings = {dims,          centered,    eps,
+                                    weight_offset, of_channels, epilogue_of(epilogue)};
   if (!records_gradients(input, residual, weight, bias)) {
     return row_norm_below_autograd(input, residual, weight, bias, settings, out_dtype, save);
   }

@@ -12,6 +12,7 @@ struct RowNormSettings {
   double eps;
   double weight_offset;
   bool of_channels;  // the rows run along the C of (N, C, H, W), and `dims` is 1
+  RowEpilogue epilogue;
 
   [[nodiscard]] Tensor rows_of(const Tensor& tensor) const {
     return of_channels ? tensor.movedim(1, -1) : tensor;
@@ -35,15 +36,20 @@ inline Tensor composite_scale(const Tensor& values, const MaybeTensor& weight, d
   return present(weight) ? values * (weight->to(values.scalar_type()) + offset) : values;
 }
 
+inline Tensor composite_affine(const Tensor& z, const MaybeTensor& weight, const MaybeTensor& bias,
+                               double offset) {
+  const Tensor scaled = composite_scale(z, weight, offset);
+  return present(bias) ? scaled + *bias : scaled;
+}
+
 inline Tensors composite_row_norm(const Tensor& input, const MaybeTensor& residual,
                                   const MaybeTensor& weight, const MaybeTensor& bias,
                                   const RowNormSettings& settings, at::ScalarType out_dtype) {
   Tensor sum;
   if (present(residual)) sum = (input + *residual).to(residual->scalar_type()).contiguous();
-  Tensor output = composite_scale(
-      composite_normalize(sum.defined() ? sum : settings.rows_of(input), settings).z, weight,
-      settings.weight_offset);
-  if (present(bias)) output = output + *bias;
+  const Tensor z = composite_normalize(sum.defined() ? sum : settings.rows_of(input), settings).z;
+  Tensor output = composite_epilogue(settings.epilogue,
+                                     composite_affine(z, weight, bias, settings.weight_offset));
   if (settings.of_channels) output = laid_out_like(output.movedim(-1, 1), input);
   return defined_among({output.to(out_dtype), sum});
 }
@@ -59,10 +65,15 @@ struct RowNormGradients {
 inline RowNormGradients composite_row_norm_backward(const Tensor& grad_output,
                                                     const Tensor& grad_sum, const Tensor& input,
                                                     const MaybeTensor& weight,
+                                                    const MaybeTensor& bias,
                                                     const RowNormSettings& settings) {
   const at::DimVector last = last_dimensions(input, settings.dims);
   const auto [z, rstd] = composite_normalize(settings.rows_of(input), settings);
-  const Tensor grad = settings.rows_of(grad_output).to(z.scalar_type());
+  Tensor grad = settings.rows_of(grad_output).to(z.scalar_type());
+  if (is_fused(settings.epilogue)) {
+    grad = composite_affine_gradient(settings.epilogue, grad,
+                                     composite_affine(z, weight, bias, settings.weight_offset));
+  }
   const Tensor g = composite_scale(grad, weight, settings.weight_offset);
   Tensor grad_input = g - z * (g * z).mean(last, true);
   if (settings.centered) grad_input = grad_input - g.mean(last, true);

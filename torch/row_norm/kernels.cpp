@@ -14,13 +14,13 @@ struct RowDimensions {
   std::int64_t dims;
   bool of_channels;
 
-  // `is_plain`: without a residual or a weight_offset, which the channel norms do not have.
+  // `is_plain`: without a residual, weight_offset or epilogue, which the channel norms do not have.
   void check(const Tensor& input, bool is_plain) const {
     TORCH_CHECK(dims >= 1 && dims <= input.dim(), "foldnorm: dims is ", dims,
                 ", but must be from 1 to the input's ", input.dim());
     TORCH_CHECK(!of_channels || (input.dim() == 4 && dims == 1 && is_plain),
-                "foldnorm: of_channels needs an input of (N, C, H, W), dims of 1, and neither a "
-                "residual nor a weight_offset");
+                "foldnorm: of_channels needs an input of (N, C, H, W), dims of 1, and no "
+                "residual, weight_offset or epilogue");
   }
 
   [[nodiscard]] Tensor last_in(const Tensor& tensor) const {
@@ -56,12 +56,13 @@ struct RowDimensions {
 Tensors row_norm_forward(const Tensor& given_input, const MaybeTensor& given_residual,
                          const MaybeTensor& given_weight, const MaybeTensor& given_bias,
                          std::int64_t dims, bool centered, double eps, double weight_offset,
-                         at::ScalarType out_dtype, bool save, bool of_channels) {
+                         at::ScalarType out_dtype, bool save, bool of_channels,
+                         EpilogueList epilogue) {
   const RowDimensions row = {dims, of_channels};
   const KernelOperands checked("input", given_input);
   const Tensor input = checked.floating("input", given_input);
   const MaybeTensor residual = checked.floating("residual", given_residual, input.sym_sizes());
-  row.check(input, !residual && weight_offset == 0);
+  row.check(input, !residual && weight_offset == 0 && !epilogue);
   const MaybeTensor weight = checked.floating("weight", given_weight, row.shape(input));
   const MaybeTensor bias = checked.floating("bias", given_bias, row.shape(input));
   check_kernel_dtype("out_dtype", out_dtype);
@@ -101,7 +102,8 @@ Tensors row_norm_forward(const Tensor& given_input, const MaybeTensor& given_res
                             .output = output_rows(written, matrix.width),
                             .sum = output_rows(sum, matrix.width),
                             .mean = save && centered ? rstd + matrix.rows : nullptr,
-                            .rstd = rstd},
+                            .rstd = rstd,
+                            .epilogue = epilogue_of(epilogue)},
              Direction::forward);
   if (!written.is_same(output)) output.copy_(written);
   return results;
@@ -111,14 +113,16 @@ Tensors row_norm_backward(const Tensor& given_grad_output, const MaybeTensor& gi
                           const Tensor& given_input, const MaybeTensor& given_weight,
                           const Tensor& given_statistics, std::int64_t dims, bool centered,
                           double weight_offset, MaybeDType for_input, MaybeDType for_residual,
-                          MaybeDType for_weight, MaybeDType for_bias, bool of_channels) {
+                          MaybeDType for_weight, MaybeDType for_bias, bool of_channels,
+                          EpilogueList epilogue, const MaybeTensor& given_bias) {
   const RowDimensions row = {dims, of_channels};
   const KernelOperands checked("input", given_input);
   const Tensor input = checked.floating("input", given_input);
   const Tensor grad_output = checked.floating("grad_output", given_grad_output, input.sym_sizes());
   const MaybeTensor grad_sum = checked.floating("grad_sum", given_grad_sum, input.sym_sizes());
-  row.check(input, !grad_sum && !for_residual && weight_offset == 0);
+  row.check(input, !grad_sum && !for_residual && weight_offset == 0 && !epilogue);
   const MaybeTensor weight = checked.floating("weight", given_weight, row.shape(input));
+  const MaybeTensor bias = checked.floating("bias", given_bias, row.shape(input));
   const Tensor statistics =
       checked.float32("statistics", given_statistics, row.statistics_shape(input, centered));
   for (const MaybeDType dtype : {for_input, for_residual, for_weight, for_bias})
@@ -145,6 +149,7 @@ Tensors row_norm_backward(const Tensor& given_grad_output, const MaybeTensor& gi
   const InputRows of_output(row.last_in(grad_output), dims);
   const InputRows of_sum(grad_sum, dims);
   const InputRows scale(weight, dims);
+  const InputRows shift(bias, dims);
   run_beside(input,
              RowNormBackward{.norm = centered ? Norm::layer : Norm::rms,
                              .rows = matrix.rows,
@@ -159,7 +164,9 @@ Tensors row_norm_backward(const Tensor& given_grad_output, const MaybeTensor& gi
                              .grad_input = output_rows(written, matrix.width),
                              .grad_residual = output_rows(grad_residual, matrix.width),
                              .grad_weight = output_vector(grad_weight),
-                             .grad_bias = output_vector(grad_bias)},
+                             .grad_bias = output_vector(grad_bias),
+                             .epilogue = epilogue_of(epilogue),
+                             .bias = shift.vector()},
              Direction::backward);
   if (!written.is_same(grad_input)) grad_input.copy_(written);
   return results;

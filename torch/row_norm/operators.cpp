@@ -36,17 +36,20 @@ Tensors normalize_rows(const Tensor& input, const MaybeTensor& residual, const M
   }
   static const auto forward = find_operator<RowNormForwardOp>("foldnorm::_row_norm_forward");
   return forward.call(input, residual, weight, bias, settings.dims, settings.centered, settings.eps,
-                      settings.weight_offset, dtype, false, settings.of_channels);
+                      settings.weight_offset, dtype, false, settings.of_channels,
+                      as_list(settings.epilogue));
 }
 
 Tensors row_norm(const Tensor& input, const MaybeTensor& residual, c10::SymIntArrayRef shape,
                  const MaybeTensor& weight, const MaybeTensor& bias, std::optional<double> eps,
-                 bool centered, double weight_offset, MaybeDType out_dtype) {
+                 bool centered, double weight_offset, MaybeDType out_dtype, MaybeName activation) {
   check_row_norm(input, residual, shape, weight, bias);
-  return normalize_rows(
-      input, residual, weight, bias,
-      {.dims = std::ssize(shape), .centered = centered, .weight_offset = weight_offset}, eps,
-      out_dtype);
+  return normalize_rows(input, residual, weight, bias,
+                        {.dims = std::ssize(shape),
+                         .centered = centered,
+                         .weight_offset = weight_offset,
+                         .epilogue = {.activation = gate_named(activation)}},
+                        eps, out_dtype);
 }
 
 Tensor channel_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
@@ -79,7 +82,7 @@ bool overlaps_itself(const Tensor& tensor) {
 void layer_norm_by_copy(Tensor& input, c10::SymIntArrayRef shape, const MaybeTensor& weight,
                         const MaybeTensor& bias, double eps) {
   input.copy_(
-      row_norm(input, std::nullopt, shape, weight, bias, eps, true, 0, input.scalar_type())[0]);
+      row_norm(input, std::nullopt, shape, weight, bias, eps, true, 0, input.scalar_type(), {})[0]);
 }
 
 void layer_norm_in_place(Tensor& input, c10::SymIntArrayRef shape, const MaybeTensor& weight,
@@ -142,8 +145,8 @@ TORCH_LIBRARY_FRAGMENT(foldnorm, library) {
   define_operator(
       library,
       "row_norm(Tensor input, Tensor? residual, SymInt[] normalized_shape, Tensor? weight, "
-      "Tensor? bias, float? eps, bool centered, float weight_offset, ScalarType? out_dtype) "
-      "-> Tensor[]");
+      "Tensor? bias, float? eps, bool centered, float weight_offset, ScalarType? out_dtype, "
+      "str? activation=None) -> Tensor[]");
   define_operator(
       library,
       "layer_norm_(Tensor(a!) input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, "
@@ -152,13 +155,13 @@ TORCH_LIBRARY_FRAGMENT(foldnorm, library) {
       library,
       "_row_norm_forward(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, int dims, "
       "bool centered, float eps, float weight_offset, ScalarType out_dtype, bool save, "
-      "bool of_channels=False) -> Tensor[]");
+      "bool of_channels=False, float[]? epilogue=None) -> Tensor[]");
   define_operator(
       library,
       "_row_norm_backward(Tensor grad_output, Tensor? grad_sum, Tensor input, Tensor? weight, "
       "Tensor statistics, int dims, bool centered, float weight_offset, ScalarType? for_input, "
       "ScalarType? for_residual, ScalarType? for_weight, ScalarType? for_bias, "
-      "bool of_channels=False) -> Tensor[]");
+      "bool of_channels=False, float[]? epilogue=None, Tensor? bias=None) -> Tensor[]");
   define_operator(
       library,
       "channel_norm(Tensor input, Tensor? weight, Tensor? bias, float? eps, bool centered, "

@@ -1,7 +1,7 @@
 // The operators' signatures, which match their schemas in operators.cpp.
 #pragma once
 
-#include "common/composite.h"
+#include "row_norm/epilogue.h"
 
 namespace foldnorm::binding {
 
@@ -9,7 +9,7 @@ namespace foldnorm::binding {
 using RowNormOp = Tensors(const Tensor& input, const MaybeTensor& residual,
                           c10::SymIntArrayRef normalized_shape, const MaybeTensor& weight,
                           const MaybeTensor& bias, std::optional<double> eps, bool centered,
-                          double weight_offset, MaybeDType out_dtype);
+                          double weight_offset, MaybeDType out_dtype, MaybeName activation);
 
 using LayerNormInPlaceOp = void(Tensor& input, c10::SymIntArrayRef normalized_shape,
                                 const MaybeTensor& weight, const MaybeTensor& bias, double eps);
@@ -18,7 +18,8 @@ using LayerNormInPlaceOp = void(Tensor& input, c10::SymIntArrayRef normalized_sh
 using RowNormForwardOp = Tensors(const Tensor& input, const MaybeTensor& residual,
                                  const MaybeTensor& weight, const MaybeTensor& bias,
                                  std::int64_t dims, bool centered, double eps, double weight_offset,
-                                 at::ScalarType out_dtype, bool save, bool of_channels);
+                                 at::ScalarType out_dtype, bool save, bool of_channels,
+                                 EpilogueList epilogue);
 
 // Gives, in order, the gradients whose dtype is named.
 using RowNormBackwardOp = Tensors(const Tensor& grad_output, const MaybeTensor& grad_sum,
@@ -26,7 +27,8 @@ using RowNormBackwardOp = Tensors(const Tensor& grad_output, const MaybeTensor& 
                                   const Tensor& statistics, std::int64_t dims, bool centered,
                                   double weight_offset, MaybeDType for_input,
                                   MaybeDType for_residual, MaybeDType for_weight,
-                                  MaybeDType for_bias, bool of_channels);
+                                  MaybeDType for_bias, bool of_channels, EpilogueList epilogue,
+                                  const MaybeTensor& bias);
 
 using ChannelNormOp = Tensor(const Tensor& input, const MaybeTensor& weight,
                              const MaybeTensor& bias, std::optional<double> eps, bool centered,

@@ -40,6 +40,16 @@ struct Cpu {
     return choose(product < 0, small, Floats(1)) / (1 + small);
   }
 
+  // For the elements after a row's last vector.
+  static FOLDNORM_INLINE float select(bool holds, float chosen, float otherwise) {
+    return holds ? chosen : otherwise;
+  }
+  static FOLDNORM_INLINE float magnitude(float x) { return __builtin_fabsf(x); }
+  static FOLDNORM_INLINE float exp_of_negative(float x) { return exp_of_negative(Floats(x))[0]; }
+  static FOLDNORM_INLINE float sigmoid(float x, float v) {
+    return sigmoid(Floats(x), Floats(v))[0];
+  }
+
   static FOLDNORM_INLINE float read(const ConstVector& vector, int i, float absent) {
     return vector.data != nullptr ? load<float>(vector.data, vector.dtype, i) : absent;
   }

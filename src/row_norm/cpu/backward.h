@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/cpu/arithmetic.h"
 #include "common/cpu/rows.h"
 #include "row_norm/formulas.h"
 
@@ -14,7 +15,8 @@ struct SlabSums {
   FOLDNORM_INLINE void add(std::int64_t i, const V& z, const V& grad) const {
     constexpr DType kFloat = DType::float32;
     if (for_weight != nullptr)
-      store(for_weight, kFloat, i, load<V>(for_weight, kFloat, i) + grad * z);
+      store(for_weight, kFloat, i,
+            Affine::add_weight_gradient(grad, z, load<V>(for_weight, kFloat, i)));
     if (for_bias != nullptr) store(for_bias, kFloat, i, load<V>(for_bias, kFloat, i) + grad);
   }
 
@@ -32,36 +34,52 @@ struct RowNormBackwardOp {
   RowNormBackward args;
   SlabSums slab = {};  // map() adds to them
 
-  // The normalized input and the scaled gradient of a row.
+  template <class V>
+  struct Element {
+    V z;
+    V affine_gradient;
+    V z_gradient;
+  };
+
+  // What the elements of a row are made from.
   struct Terms {
     Row<DTypes, const char> input;
     Row<DTypes, const char> grad_output;
     Row<DTypes, const char> weight;
+    Row<DTypes, const char> bias;
     float offset;
     RowScale scale;
+    RowEpilogue options;
 
     template <class V>
-    [[nodiscard]] FOLDNORM_INLINE V z(std::int64_t i) const {
-      return Math::normalize(input.template get<V>(i), scale);
-    }
-
-    template <class V>
-    [[nodiscard]] FOLDNORM_INLINE V scaled(const V& grad, std::int64_t i) const {
-      return weight ? grad * (weight.template get<V>(i) + offset) : grad;
+    [[nodiscard]] FOLDNORM_INLINE Element<V> at(std::int64_t i) const {
+      const V z = Math::normalize(input.template get<V>(i), scale);
+      const V gain = weight ? V(weight.template get<V>(i) + offset) : V(kNoWeight);
+      const V shift = bias ? bias.template get<V>(i) : V(kNoBias);
+      V grad = grad_output.template get<V>(i);
+      Math::Epilogue::with_formula(options, [&](auto epilogue) FOLDNORM_LAMBDA {
+        grad = epilogue.affine_gradient(grad, z, gain, shift);
+      });
+      return {z, grad, Affine::z_gradient(grad, gain)};
     }
   };
 
   [[nodiscard]] FOLDNORM_INLINE Terms terms_of(std::int64_t row) const {
-    return {row_of<DTypes>(args.input, row), row_of<DTypes>(args.grad_output, row),
-            row_of<DTypes>(as_row(args.weight), 0), args.weight_offset, Math::saved(args, row)};
+    return {row_of<DTypes>(args.input, row),
+            row_of<DTypes>(args.grad_output, row),
+            row_of<DTypes>(as_row(args.weight), 0),
+            row_of<DTypes>(as_row(args.bias), 0),
+            args.weight_offset,
+            Math::saved(args, row),
+            args.epilogue};
   }
 
   [[nodiscard]] FOLDNORM_INLINE Statistic fold(std::int64_t row, Range columns) const {
     constexpr int N = Math::kGradientSums;
     const Terms terms = terms_of(row);
     return sum_columns<N>(columns, [&]<class V>(Sums<N, V>& sums, std::int64_t i) FOLDNORM_LAMBDA {
-      Math::add_gradient(sums, terms.template z<V>(i),
-                         terms.scaled(terms.grad_output.template get<V>(i), i));
+      const Element<V> own = terms.template at<V>(i);
+      Math::add_gradient(sums, own.z, own.z_gradient);
     });
   }
 
@@ -76,11 +94,10 @@ struct RowNormBackwardOp {
     // difference.
     const float rstd = Math::kCentered && args.width == 1 ? 0.0F : terms.scale.rstd;
     for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
-      const V z = terms.template z<V>(i);
-      const V incoming = terms.grad_output.template get<V>(i);
-      V grad = Math::input_gradient(z, terms.scaled(incoming, i), total, inverse_width, rstd);
-      sums.add(i, z, incoming);
-      if (grad_sum) grad += grad_sum.template get<V>(i);
+      const Element<V> own = terms.template at<V>(i);
+      V grad = Math::input_gradient(own.z, own.z_gradient, total, inverse_width, rstd);
+      sums.add(i, own.z, own.affine_gradient);
+      if (grad_sum) grad = Math::Prologue::total_gradient(grad, grad_sum.template get<V>(i));
       if (grad_input) grad_input.set(i, grad);
       if (grad_residual) grad_residual.set(i, grad);
     });
@@ -90,7 +107,8 @@ struct RowNormBackwardOp {
     const Terms terms = terms_of(row);
     const SlabSums sums = slab;
     for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
-      sums.add(i, terms.template z<V>(i), terms.grad_output.template get<V>(i));
+      const Element<V> own = terms.template at<V>(i);
+      sums.add(i, own.z, own.affine_gradient);
     });
   }
 };
@@ -155,8 +173,8 @@ void run_backward(const RowNormBackward& args, const plan::CpuPlan& plan, Parall
 
 inline void row_norm_backward(const RowNormBackward& args, const plan::CpuPlan& plan,
                               ParallelFor parallel_for, std::byte* workspace) {
-  with_norm(args.norm, [&]<class Math>(Math) {
-    with_dtypes(
+  with_math<Cpu>(args, [&]<class Math>(Math) {
+    with_dtypes<!Math::Epilogue::kIsFused>(
         [&]<class DTypes>(DTypes) {
           run_backward<RowNormBackwardOp<Math, DTypes>>(args, plan, parallel_for, workspace);
         },

@@ -63,7 +63,7 @@ inline void channel_norm_forward(const ChannelNormForward& args, const plan::Cpu
         const float weight = Cpu::read(problem.weight, c, kNoWeight);
         const float bias = Cpu::read(args.bias, c, kNoBias);
         for_each_vector(patch.padded_width(), [&](std::int64_t i, auto /*fresh*/) FOLDNORM_LAMBDA {
-          ys.set(row, i, scales.normalize(xs.get(row, i), i) * weight + bias);
+          ys.set(row, i, Affine::output<Floats>(scales.normalize(xs.get(row, i), i), weight, bias));
         });
       }
       for_y.write(output, patch);
@@ -95,7 +95,8 @@ class ChannelGradient {
               {fresh(grad * scales_.normalize(xs.get(row, i), i)), fresh(grad)}};
           of_channel = merge(of_channel, own);
           for (int n = 0; n < 2; ++n)
-            put_vector(sums[n] + i, vector_at(sums[n] + i) + own.value[n] * weight);
+            put_vector(sums[n] + i,
+                       vector_at(sums[n] + i) + Affine::z_gradient<Floats>(own.value[n], weight));
         });
         if (of_channels == nullptr) continue;
         of_channels[patch.rows.begin + row].add(
@@ -117,7 +118,8 @@ class ChannelGradient {
       for (std::int64_t row = 0; row < patch.rows.size(); ++row) {
         const float weight = weight_of(patch, row);
         for_each_vector(patch.padded_width(), [&](std::int64_t i, auto /*fresh*/) FOLDNORM_LAMBDA {
-          const Floats centered = grads.get(row, i) * weight - vector_at(means_[1] + i);
+          const Floats centered =
+              Affine::z_gradient<Floats>(grads.get(row, i), weight) - vector_at(means_[1] + i);
           results.set(row, i,
                       (centered - scales_.normalize(xs.get(row, i), i) * vector_at(means_[0] + i)) *
                           vector_at(scales_.rstd + i));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/cpu/arithmetic.h"
 #include "common/cpu/rows.h"
 #include "row_norm/formulas.h"
 
@@ -24,7 +25,7 @@ struct RowNormForwardOp {
       const auto residual = row_of<DTypes>(args.residual, row);
       const auto sum = row_of<DTypes>(args.sum, row);
       for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
-        sum.set(i, input.template get<V>(i) + residual.template get<V>(i));
+        sum.set(i, Math::Prologue::total(input.template get<V>(i), residual.template get<V>(i)));
       });
     }
     const auto x = normalized(row);
@@ -48,17 +49,22 @@ struct RowNormForwardOp {
     const auto bias = known_row_of<DTypes>(as_row(args.bias), 0);
     const auto output = known_row_of<DTypes>(args.output, row);
     const float offset = args.weight_offset;
+    const RowEpilogue options = args.epilogue;
     for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
       // One expression for every case, so that the compiler fuses it alike.
-      const auto affine = [&](const V& gain) FOLDNORM_LAMBDA {
+      const auto finish = [&](const V& gain) FOLDNORM_LAMBDA {
         const bool has_bias = kUsual ? Math::kCentered : static_cast<bool>(bias);
         const V shift = has_bias ? bias.template get<V>(i) : V(kNoBias);
-        output.set(i, multiply_add(Math::normalize(x.template get<V>(i), scale), gain, shift));
+        const V z = Math::normalize(x.template get<V>(i), scale);
+        V y;
+        Math::Epilogue::with_formula(
+            options, [&](auto epilogue) FOLDNORM_LAMBDA { y = epilogue.output(z, gain, shift); });
+        output.set(i, y);
       };
       if constexpr (kUsual) {
-        affine(weight.template get<V>(i));
+        finish(weight.template get<V>(i));
       } else {
-        affine(weight ? V(weight.template get<V>(i) + offset) : V(kNoWeight));
+        finish(weight ? V(weight.template get<V>(i) + offset) : V(kNoWeight));
       }
     });
   }
@@ -66,8 +72,8 @@ struct RowNormForwardOp {
 
 inline void row_norm_forward(const RowNormForward& args, const plan::CpuPlan& plan,
                              ParallelFor parallel_for, std::byte* workspace) {
-  with_norm(args.norm, [&]<class Math>(Math) {
-    with_dtypes(
+  with_math<Cpu>(args, [&]<class Math>(Math) {
+    with_dtypes<!Math::Epilogue::kIsFused>(
         [&]<class DTypes>(DTypes) {
           const auto run = [&](const auto& op) {
             fold_and_map(op, args.rows, args.width, plan, parallel_for, workspace);

@@ -133,7 +133,7 @@ __global__ void __maxnreg__(64)
     own.load(x, input, channel, dtype);
     x.for_each([&](int k, int j) {
       const float2 both = parameters[channel + k * tiling.walkers];
-      x.value[k][j] = multiply_add(Math::normalize(x.value[k][j], scales[j]), both.x, both.y);
+      x.value[k][j] = Affine::output(Math::normalize(x.value[k][j], scales[j]), both.x, both.y);
     });
     store(x, channel);
   });
@@ -225,8 +225,9 @@ __global__ void __maxnreg__(64) channel_backward(const __grid_constant__ Channel
         own.load(x, input, channel, problem.input.dtype);
         own.load(grad, incoming, channel, args.grad_output.dtype);
         x.for_each([&](int k, int j) {
-          x.value[k][j] = use(j, Math::normalize(x.value[k][j], scales[j]),
-                              grad.value[k][j] * weights[channel + k * tiling.walkers]);
+          x.value[k][j] =
+              use(j, Math::normalize(x.value[k][j], scales[j]),
+                  Affine::z_gradient(grad.value[k][j], weights[channel + k * tiling.walkers]));
         });
       };
       Sums<2> sums[R] = {};

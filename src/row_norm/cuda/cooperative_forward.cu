@@ -129,8 +129,10 @@ __global__ void __launch_bounds__(kThreads, 1)
       const auto weights = weight[k];
       const auto biases = bias[k];
       float y[N];
-      input[k].for_each(0, [&](int j, float x) {
-        y[j] = multiply_add(Math::normalize(x, scale), weights[j] + offset, biases[j]);
+      Math::Epilogue::with_formula(args.epilogue, [&](auto epilogue) {
+        input[k].for_each(0, [&](int j, float x) {
+          y[j] = epilogue.output(Math::normalize(x, scale), weights[j] + offset, biases[j]);
+        });
       });
       Pack<D>::round(y).store_global(to + k * kStep);
       if (has_next) input[k] = Pack<D>::stream(from + k * kStep);
@@ -147,7 +149,7 @@ void launch_cooperative(const RowNormForward& args, const plan::RowPass& pass,
                         .block = dim3(kThreads),
                         .shared_bytes = pass.shared_bytes,
                         .all_at_once = true};
-  with_register_kernel<1>(args, pass, [&](auto math, auto data, auto parameters, auto /*index*/) {
+  with_affine_variant<1>(args, pass, [&](auto math, auto data, auto parameters, auto /*index*/) {
     launch<cooperative_forward<decltype(math), decltype(data)::value, decltype(parameters)::value>>(
         shape, context, args, geometry.packs, pass.packs_ahead, geometry.fold_bytes(),
         inverse_of(args.width), reinterpret_cast<float4*>(mailboxes));

@@ -19,6 +19,7 @@ struct FullArgs {
   float eps;
   float* mean;
   float* rstd;
+  RowEpilogue epilogue;
 };
 
 template <int N, int K>
@@ -100,8 +101,8 @@ __global__ void __launch_bounds__(plan::kFullForward[kIndex].max_threads,
   unrolled<K>([&](int k) {
     if constexpr (!kPreloads) load_parameters(k);
     float y[N];
-    unrolled<N>([&](int j) {
-      y[j] = multiply_add(Math::normalize(x[k * N + j], scale), weights[k][j], biases[k][j]);
+    through_epilogue<Math, N>(args.epilogue, [&](auto epilogue, int j) {
+      y[j] = epilogue.output(Math::normalize(x[k * N + j], scale), weights[k][j], biases[k][j]);
     });
     Pack<D>::round(y).store_global(to + k * step * kPackBytes);
   });
@@ -122,8 +123,9 @@ void launch_full(const RowNormForward& args, const plan::RowPass& pass, const Co
                          inverse_of(args.width),
                          args.eps,
                          args.mean,
-                         args.rstd};
-  with_register_kernel<plan::kFullForward.size()>(
+                         args.rstd,
+                         args.epilogue};
+  with_affine_variant<plan::kFullForward.size()>(
       args, pass, [&](auto math, auto data, auto parameters, auto index) {
         launch<full_forward<decltype(math), decltype(data)::value, decltype(parameters)::value,
                             decltype(index)::value>>(register_launch(pass), context, full);

@@ -24,6 +24,8 @@ class PipelinedBackward {
                                                float inverse_width)
       : args_(args), step_(step), slice_(slice), stager_(stager), inverse_width_(inverse_width) {
     load_parameter(slice, args.weight, offset_of_weight(args), kNoWeight, gain_);
+    if constexpr (Math::Epilogue::kIsFused)
+      load_parameter(slice, args.bias, kNoBias, kNoBias, bias_);
   }
 
   __device__ __forceinline__ void look_ahead(std::int64_t row) {
@@ -37,13 +39,18 @@ class PipelinedBackward {
                  [&](int i, float x) { z_[i] = Math::normalize(x, scale); });
     stager_.read(args_.grad_output, row, step_.pass.staging.inputs[1], stage,
                  [&](int i, float grad) { g_[i] = grad; });
+    if constexpr (Math::Epilogue::kIsFused) {
+      through_epilogue<Math, Slice::kElements>(args_.epilogue, [&](auto epilogue, int i) {
+        g_[i] = epilogue.affine_gradient(g_[i], z_[i], gain_[i], bias_[i]);
+      });
+    }
     if (row < args_.rows) {
       unrolled<Slice::kElements>([&](int i) {
-        grad_weight_[i] = multiply_add(g_[i], z_[i], grad_weight_[i]);
+        grad_weight_[i] = Affine::add_weight_gradient(g_[i], z_[i], grad_weight_[i]);
         grad_bias_[i] += g_[i];
       });
     }
-    unrolled<Slice::kElements>([&](int i) { g_[i] *= gain_[i]; });
+    unrolled<Slice::kElements>([&](int i) { g_[i] = Affine::z_gradient(g_[i], gain_[i]); });
   }
 
   __device__ __forceinline__ Statistic fold() const { return fold_gradient<Math>(slice_, z_, g_); }
@@ -54,7 +61,7 @@ class PipelinedBackward {
         [&](int i) { g_[i] = Math::input_gradient(z_[i], g_[i], total, inverse_width_, rstd_); });
     if (args_.grad_sum.data != nullptr) {
       stager_.read(args_.grad_sum, row, step_.pass.staging.inputs[2], stage,
-                   [&](int i, float grad) { g_[i] += grad; });
+                   [&](int i, float grad) { g_[i] = Math::Prologue::total_gradient(g_[i], grad); });
     }
     if (args_.grad_input.data != nullptr) stager_.write(args_.grad_input, row, g_);
     if (args_.grad_residual.data != nullptr) stager_.write(args_.grad_residual, row, g_);
@@ -126,14 +133,14 @@ class PipelinedBackward {
   float grad_bias_[Slice::kElements] = {};
   float z_[Slice::kElements];
   float g_[Slice::kElements];
+  float bias_[Slice::kElements];  // only under a fused epilogue
 };
 
 }  // namespace
 
 void launch_pipelined(const RowNormBackward& args, const PipelinedStep& step,
                       const Context& context) {
-  launch_pipelined_rows<PipelinedBackward, plan::kPipelinedBackward, plan::kRaggedBackward>(
-      args, step, context);
+  launch_pipelined_rows<PipelinedBackward, plan::backward_kernels>(args, step, context);
 }
 
 }  // namespace foldnorm::cuda

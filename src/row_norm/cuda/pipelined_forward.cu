@@ -33,7 +33,7 @@ class PipelinedForward {
                  [&](int i, float value) { x_[i] = value; });
     if (args_.residual.data == nullptr) return;
     stager_.read(args_.residual, row, step_.pass.staging.inputs[1], stage,
-                 [&](int i, float value) { x_[i] += value; });
+                 [&](int i, float value) { x_[i] = Math::Prologue::total(x_[i], value); });
     stager_.round(args_.sum.dtype, x_);
     stager_.write(args_.sum, row, x_);
   }
@@ -42,8 +42,9 @@ class PipelinedForward {
 
   __device__ __forceinline__ void map(std::int64_t row, const Statistic& total, char* /*stage*/) {
     const RowScale scale = Math::scale(total, inverse_width_, args_.eps);
-    unrolled<Slice::kElements>(
-        [&](int i) { x_[i] = multiply_add(Math::normalize(x_[i], scale), gain_[i], bias_[i]); });
+    through_epilogue<Math, Slice::kElements>(args_.epilogue, [&](auto epilogue, int i) {
+      x_[i] = epilogue.output(Math::normalize(x_[i], scale), gain_[i], bias_[i]);
+    });
     stager_.write(args_.output, row, x_);
     if (slice_.first == 0 && row < args_.rows) Math::save(args_, row, scale);
   }
@@ -65,8 +66,7 @@ class PipelinedForward {
 
 void launch_pipelined(const RowNormForward& args, const PipelinedStep& step,
                       const Context& context) {
-  launch_pipelined_rows<PipelinedForward, plan::kPipelinedForward, plan::kRaggedForward>(args, step,
-                                                                                         context);
+  launch_pipelined_rows<PipelinedForward, plan::forward_kernels>(args, step, context);
 }
 
 }  // namespace foldnorm::cuda

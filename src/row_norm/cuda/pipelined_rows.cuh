@@ -121,9 +121,11 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   op.finish(piece);
 }
 
-// Launches Op<Math, Stager> in the variant that the plan chose from one of the two lists.
-template <template <class, class> class Op, const auto& kVariants, const auto& kRaggedVariants,
-          class Args>
+template <plan::Kernels kKernels(bool), class Math>
+constexpr plan::Kernels kKernelsOf = kKernels(Math::Epilogue::kIsFused);
+
+// Launches Op<Math, Stager> in the variant that the plan chose.
+template <template <class, class> class Op, plan::Kernels kKernels(bool), class Args>
 void launch_pipelined_rows(const Args& args, const PipelinedStep& step, const Context& context) {
   const plan::RowPass& pass = step.pass;
   const Geometry& geometry = pass.geometry;
@@ -138,27 +140,33 @@ void launch_pipelined_rows(const Args& args, const PipelinedStep& step, const Co
   const std::int64_t row_step = pass.reversed ? -rows_in_turn : rows_in_turn;
   const Schedule schedule = {turns, pass.reversed ? (turns - 1) * rows_in_turn : 0, row_step,
                              pass.staging.stages * row_step};
-  with_norm(args.norm, [&](auto math) {
+  with_math<Gpu>(args, [&]<class Math>(Math) {
     const auto launch_with = [&](auto stager, auto threads) {
-      using Kernel = Op<decltype(math), typename decltype(stager)::type>;
+      using Kernel = Op<Math, typename decltype(stager)::type>;
       launch<pipelined_rows<Kernel, decltype(threads)::value>>(shape, context, args, step, schedule,
                                                                inverse_of(args.width));
     };
     if (pass.pack == 1) {
-      return with_index<kRaggedVariants.size()>(pass.variant, [&](auto index) {
-        constexpr plan::Variant kVariant = kRaggedVariants[decltype(index)::value];
+      return with_index<kKernelsOf<kKernels, Math>.ragged.size()>(pass.variant, [&](auto index) {
+        constexpr plan::Variant kVariant =
+            kKernelsOf<kKernels, Math>.ragged[decltype(index)::value];
         launch_with(std::type_identity<GeneralStager<RunSlice<kVariant.holds>>>{},
                     std::integral_constant<int, kVariant.max_threads>{});
       });
     }
-    with_index<kVariants.size()>(pass.variant, [&](auto index) {
-      static constexpr int kHolds = kVariants[decltype(index)::value].holds;
-      const std::integral_constant<int, kVariants[decltype(index)::value].max_threads> threads;
-      if (!pass.staging.general) {
-        with_dtype(args.input.dtype, [&](auto tag) {
-          launch_with(std::type_identity<AlignedStager<decltype(tag)::value, kHolds>>{}, threads);
-        });
-      } else if (pass.pack == 4) {
+    with_index<kKernelsOf<kKernels, Math>.pipelined.size()>(pass.variant, [&](auto index) {
+      static constexpr plan::Variant kVariant =
+          kKernelsOf<kKernels, Math>.pipelined[decltype(index)::value];
+      static constexpr int kHolds = kVariant.holds;
+      const std::integral_constant<int, kVariant.max_threads> threads;
+      if constexpr (kKernelsOf<kKernels, Math>.has_aligned_staging) {
+        if (!pass.staging.general) {
+          return with_dtype(args.input.dtype, [&](auto tag) {
+            launch_with(std::type_identity<AlignedStager<decltype(tag)::value, kHolds>>{}, threads);
+          });
+        }
+      }
+      if (pass.pack == 4) {
         launch_with(std::type_identity<GeneralStager<PackSlice<4, kHolds / 4>>>{}, threads);
       } else {
         launch_with(std::type_identity<GeneralStager<PackSlice<8, kHolds / 8>>>{}, threads);

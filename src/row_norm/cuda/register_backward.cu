@@ -20,6 +20,7 @@ __device__ __forceinline__ void input_gradient(const RowNormBackward& args, int 
   row.load(args.input, input);
   row.load(args.grad_output, grad_output);
   const RegisterParameter<P, D, K, true, kLanes> weight(row, args.weight);
+  const RegisterParameter<P, D, K, true, kLanes> bias(row, args.bias);
   const RowScale scale = Math::saved(args, row.index);
   TeamFold fold(shared_memory(), gridDim.y);
 
@@ -28,11 +29,14 @@ __device__ __forceinline__ void input_gradient(const RowNormBackward& args, int 
   const float offset = offset_of_weight(args);
   unrolled<K>([&](int k) {
     const auto weights = weight.or_else(k, kNoWeight);
-#pragma unroll
-    for (int j = 0; j < N; ++j) {
-      z[k * N + j] = Math::normalize(input[k][j], scale);
-      g[k * N + j] = grad_output[k][j] * (weights[j] + offset);
-    }
+    const auto biases = bias.or_else(k, kNoBias);
+    through_epilogue<Math, N>(args.epilogue, [&](auto epilogue, int j) {
+      const int i = k * N + j;
+      z[i] = Math::normalize(input[k][j], scale);
+      const float grad = grad_output[k][j];
+      const float gain = weights[j] + offset;
+      g[i] = Affine::z_gradient(epilogue.affine_gradient(grad, z[i], gain, biases[j]), gain);
+    });
   });
   Pack<D, N> grad_sum[K];
   if (args.grad_sum.data != nullptr) row.load(args.grad_sum, grad_sum);
@@ -46,7 +50,7 @@ __device__ __forceinline__ void input_gradient(const RowNormBackward& args, int 
     }
     if (args.grad_sum.data != nullptr) {
 #pragma unroll
-      for (int j = 0; j < N; ++j) grad[j] += grad_sum[k][j];
+      for (int j = 0; j < N; ++j) grad[j] = Math::Prologue::total_gradient(grad[j], grad_sum[k][j]);
     }
     return Pack<D, N>::round(grad);
   });
@@ -105,6 +109,16 @@ __device__ __forceinline__ void sum_columns(const RowNormBackward& args,
 
   float sums[2 * N] = {};  // the weight's, then the bias's
   const int rows = column < args.width ? static_cast<int>(args.rows) : 0;
+  constexpr bool kIsFused = Math::Epilogue::kIsFused;
+  float gain[N] = {};
+  float bias[N] = {};
+  if constexpr (kIsFused) {
+    unrolled<N>([&](int j) {
+      const int own = min(column + j * (kScalar ? kWarp : 1), width - 1);
+      gain[j] = Gpu::read(args.weight, own, kNoWeight) + offset_of_weight(args);
+      bias[j] = Gpu::read(args.bias, own, kNoBias);
+    });
+  }
 #pragma unroll 1
   for (int first = (row_block * threads + thread) >> lane_bits; first < rows;
        first += kRowsInFlight * row_step) {
@@ -115,7 +129,7 @@ __device__ __forceinline__ void sum_columns(const RowNormBackward& args,
     const auto row = [&](int r) { return min(first + r * row_step, rows - 1); };
     unrolled<kRowsInFlight>(
         [&](int r) { grad[r] = Own::load(args.grad_output, row(r), column, width); });
-    if (for_weight) {
+    if (for_weight || kIsFused) {
       unrolled<kRowsInFlight>([&](int r) {
         input[r] = Own::load(args.input, row(r), column, width);
         scale[r] = Math::saved(args, row(r));
@@ -123,10 +137,13 @@ __device__ __forceinline__ void sum_columns(const RowNormBackward& args,
     }
     unrolled<kRowsInFlight>([&](int r) {
       if (first + r * row_step >= rows) return;
-      unrolled<N>([&](int j) {
-        if (for_weight)
-          sums[j] = multiply_add(grad[r][j], Math::normalize(input[r][j], scale[r]), sums[j]);
-        sums[N + j] += grad[r][j];
+      through_epilogue<Math, N>(args.epilogue, [&](auto epilogue, int j) {
+        const auto z = [&] { return Math::normalize(input[r][j], scale[r]); };
+        const auto own = [&] {
+          return epilogue.affine_gradient(grad[r][j], kIsFused ? z() : 0, gain[j], bias[j]);
+        };
+        if (for_weight) sums[j] = Affine::add_weight_gradient(own(), z(), sums[j]);
+        sums[N + j] += own();
       });
     });
   }
@@ -184,12 +201,11 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 void launch_register(const RowNormBackward& args, const plan::RowPass& pass,
                      const plan::ColumnBlocks& blocks, float* partial_gradients,
                      const Context& context) {
-  with_packs_or_scalars<plan::kRegisterBackward.size()>(
+  with_packs_or_scalars<plan::backward_kernels>(
       args, pass, [&](auto math, auto data, auto parameters, auto index, auto scalar) {
         constexpr bool kScalar = decltype(scalar)::value;
-        constexpr plan::Variant kVariant =
-            (kScalar ? plan::kScalarVariants.data()
-                     : plan::kRegisterBackward.data())[decltype(index)::value];
+        constexpr plan::Variant kVariant = kRegisterVariant<plan::backward_kernels, decltype(math),
+                                                            decltype(index)::value, kScalar>;
         launch<register_backward<decltype(math), decltype(data)::value, decltype(parameters)::value,
                                  kVariant.holds, kScalar ? plan::scalar_lanes(kVariant) : 0,
                                  kVariant.max_threads>>(

@@ -4,11 +4,10 @@
 namespace foldnorm::cuda {
 namespace {
 
-template <int kIndex, bool kScalar>
-constexpr plan::Variant kVariantOf =
-    (kScalar ? plan::kScalarVariants.data() : plan::kRegisterForward.data())[kIndex];
+template <class Math, int kIndex, bool kScalar>
+constexpr plan::Variant kVariantOf = kRegisterVariant<plan::forward_kernels, Math, kIndex, kScalar>;
 
-template <DType D, int K, int kLanes, int N>
+template <class Prologue, DType D, int K, int kLanes, int N>
 __device__ __forceinline__ void add_residual(const RowNormForward& args,
                                              const RegisterRow<D, K, kLanes>& row,
                                              Pack<D, N> (&input)[K]) {
@@ -16,7 +15,8 @@ __device__ __forceinline__ void add_residual(const RowNormForward& args,
   row.load(args.residual, residual);
   row.store(args.sum, [&](int k) {
     float sum[N];
-    input[k].for_each(0, [&](int j, float value) { sum[j] = value + residual[k][j]; });
+    input[k].for_each(0,
+                      [&](int j, float value) { sum[j] = Prologue::total(value, residual[k][j]); });
     input[k] = Pack<D, N>::round(sum);
     return input[k];
   });
@@ -36,10 +36,10 @@ constexpr int registers_for(plan::Variant variant) {
 }
 
 template <class Math, DType D, DType P, int kIndex, bool kScalar>
-__global__ void __maxnreg__((registers_for<D, P>(kVariantOf<kIndex, kScalar>)))
+__global__ void __maxnreg__((registers_for<D, P>(kVariantOf<Math, kIndex, kScalar>)))
     register_forward(const __grid_constant__ RowNormForward args, int packs, float inverse_width,
                      bool usual) {
-  constexpr plan::Variant kVariant = kVariantOf<kIndex, kScalar>;
+  constexpr plan::Variant kVariant = kVariantOf<Math, kIndex, kScalar>;
   constexpr int K = kVariant.holds;
   constexpr int kLanes = kScalar ? plan::scalar_lanes(kVariant) : 0;
   constexpr int N = RegisterRow<D, K, kLanes>::N;
@@ -48,7 +48,7 @@ __global__ void __maxnreg__((registers_for<D, P>(kVariantOf<kIndex, kScalar>)))
   Pack<D, N> input[K];
   row.load(args.input, input);
   if (args.residual.data != nullptr) [[unlikely]]
-    add_residual(args, row, input);
+    add_residual<typename Math::Prologue>(args, row, input);
   const RegisterParameter<P, D, K, kVariant.preloads, kLanes> weight(row, args.weight);
   const RegisterParameter<P, D, K, kVariant.preloads, kLanes> bias(row, args.bias);
   TeamFold fold(shared_memory(), gridDim.y);
@@ -58,26 +58,30 @@ __global__ void __maxnreg__((registers_for<D, P>(kVariantOf<kIndex, kScalar>)))
   const RowScale scale = Math::scale(fold(fold_slice<Math>(row, x)), inverse_width, args.eps);
   if constexpr (kSizeOf<P> > kSizeOf<D> && !kVariant.preloads && N > 1) unpack_again(input, x);
 
-  const auto map = [&](auto affine) {
+  const auto map = [&](auto finish) {
     row.store(args.output, [&](int k) {
       float y[N];
       unrolled<N>([&](int j) { y[j] = Math::normalize(x[k * N + j], scale); });
-      affine(k, y);
+      finish(k, y);
       return Pack<D, N>::round(y);
     });
   };
-  if (usual) {  // a tenth fewer instructions
+  if (!Math::Epilogue::kIsFused && usual) {  // a tenth fewer instructions
     map([&](int k, float* y) {
       const auto weights = weight[k];
       const auto biases = Math::kCentered ? bias[k] : decltype(weights)::filled(kNoBias);
-      unrolled<N>([&](int j) { y[j] = multiply_add(y[j], weights[j], biases[j]); });
+      through_epilogue<Math, N>(args.epilogue, [&](auto epilogue, int j) {
+        y[j] = epilogue.output(y[j], weights[j], biases[j]);
+      });
     });
   } else {
     const float offset = offset_of_weight(args);
     map([&](int k, float* y) {
       const auto weights = weight.or_else(k, kNoWeight);
       const auto biases = bias.or_else(k, kNoBias);
-      unrolled<N>([&](int j) { y[j] = multiply_add(y[j], weights[j] + offset, biases[j]); });
+      through_epilogue<Math, N>(args.epilogue, [&](auto epilogue, int j) {
+        y[j] = epilogue.output(y[j], weights[j] + offset, biases[j]);
+      });
     });
   }
   if (row.first == 0 && row.is_real) Math::save(args, row.index, scale);
@@ -87,7 +91,7 @@ __global__ void __maxnreg__((registers_for<D, P>(kVariantOf<kIndex, kScalar>)))
 
 void launch_register(const RowNormForward& args, const plan::RowPass& pass,
                      const Context& context) {
-  with_packs_or_scalars<plan::kRegisterForward.size()>(
+  with_packs_or_scalars<plan::forward_kernels>(
       args, pass, [&](auto math, auto data, auto parameters, auto index, auto scalar) {
         launch<register_forward<decltype(math), decltype(data)::value, decltype(parameters)::value,
                                 decltype(index)::value, decltype(scalar)::value>>(

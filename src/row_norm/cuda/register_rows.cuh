@@ -163,33 +163,43 @@ class RegisterParameter {
   Values held_[kHeld ? K : 1];
 };
 
-// Calls body(maths, input's dtype tag, parameters' dtype tag, index of the variant).
-template <int kVariants, class Args, class Body>
-void with_register_kernel(const Args& args, const plan::RowPass& pass, Body&& body) {
-  with_norm(args.norm, [&](auto math) {
-    with_dtype(args.input.dtype, [&](auto data) {
-      with_index<kVariants>(pass.variant, [&](auto index) {
-        if (plan::parameter_dtype(args) == DType::float32) {
-          body(math, data, DTypeTag<DType::float32>{}, index);
-        } else {
-          body(math, data, data, index);
-        }
-      });
+// Calls body(math, input's dtype tag, parameters' dtype tag, index of the variant).
+template <int kVariants, class Math, class Args, class Body>
+void with_variant(Math math, const Args& args, const plan::RowPass& pass, Body&& body) {
+  with_dtype(args.input.dtype, [&](auto data) {
+    with_index<kVariants>(pass.variant, [&](auto index) {
+      if (plan::parameter_dtype(args) == DType::float32) {
+        body(math, data, DTypeTag<DType::float32>{}, index);
+      } else {
+        body(math, data, data, index);
+      }
     });
   });
 }
 
-// The same for a kernel that is also compiled for single elements. A last argument says which.
+// The same for a kernel that is compiled for the affine epilogue alone.
 template <int kVariants, class Args, class Body>
+void with_affine_variant(const Args& args, const plan::RowPass& pass, Body&& body) {
+  plan::require(!is_fused(args.epilogue), "this kernel has no fused epilogue");
+  with_norm(args.norm, [&](auto math) { with_variant<kVariants>(math, args, pass, body); });
+}
+
+// The same for the register kernel itself. A last argument says whether it is the scalar one.
+template <plan::Kernels kKernels(bool), class Args, class Body>
 void with_packs_or_scalars(const Args& args, const plan::RowPass& pass, Body&& body) {
   if (pass.pack == 1) {
-    with_register_kernel<plan::kScalarVariants.size()>(
+    return with_affine_variant<plan::kScalarVariants.size()>(
         args, pass, [&](auto... choices) { body(choices..., std::true_type{}); });
-  } else {
-    with_register_kernel<kVariants>(args, pass,
-                                    [&](auto... choices) { body(choices..., std::false_type{}); });
   }
+  with_math<Gpu>(args, [&]<class Math>(Math math) {
+    with_variant<kKernels(Math::Epilogue::kIsFused).registers.size()>(
+        math, args, pass, [&](auto... choices) { body(choices..., std::false_type{}); });
+  });
 }
+
+template <plan::Kernels kKernels(bool), class Math, int kIndex, bool kScalar>
+constexpr plan::Variant kRegisterVariant =
+    (kScalar ? plan::kScalarVariants : kKernels(Math::Epilogue::kIsFused).registers)[kIndex];
 
 inline Launch register_launch(const plan::RowPass& pass, int extra_blocks = 0) {
   const Geometry& geometry = pass.geometry;

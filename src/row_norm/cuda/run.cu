@@ -134,7 +134,7 @@ void run(const RowNormBackward& args, const plan::RowNormPlan& plan, const Conte
          std::byte* workspace) {
   if (!wants_input_gradient(args) || args.rows == 0) {
     RowNormBackward summing = without_input_gradient(args);
-    summing.weight = {};
+    if (!is_fused(args.epilogue)) summing.weight = {};
     return run_with_gradients(summing, {plan.pass, Phase::map}, plan, context, workspace);
   }
   PipelinedStep step = {.pass = plan.pass};

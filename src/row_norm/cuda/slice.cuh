@@ -2,6 +2,7 @@
 // elements inside the row are the first `count`, and threads that hold any come first in the team.
 #pragma once
 
+#include "common/cuda/arithmetic.cuh"
 #include "common/cuda/pack.cuh"
 #include "common/cuda/team_fold.cuh"
 #include "common/cuda/unrolled.cuh"
@@ -111,6 +112,13 @@ struct RunSlice {
     return merge(chains[0], chains[1]);
   }
 };
+
+// Calls body(the epilogue's formula, i) for i below kCount, unrolled.
+template <class Math, int kCount, class Body>
+__device__ __forceinline__ void through_epilogue(const RowEpilogue& options, Body body) {
+  Math::Epilogue::with_formula(
+      options, [&](auto epilogue) { unrolled<kCount>([&](int i) { body(epilogue, i); }); });
+}
 
 struct Nothing {
   __device__ void operator()() const {}

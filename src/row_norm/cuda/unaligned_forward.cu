@@ -181,8 +181,8 @@ class UnalignedRow {
           Pack<D>& x = x_[kFirst + k];
           keep_packed(x);
           float y[N];
-          unrolled<N>([&](int j) {
-            y[j] = multiply_add(Math::normalize(x[j], scale), weights[k][j], biases[k][j]);
+          through_epilogue<Math, N>(args_.epilogue, [&](auto epilogue, int j) {
+            y[j] = epilogue.output(Math::normalize(x[j], scale), weights[k][j], biases[k][j]);
           });
           store(kFirst + k, y);
         });
@@ -205,8 +205,9 @@ class UnalignedRow {
     const float offset = offset_of_weight(args_);
     unrolled<kCount>([&](int k) {
       float y[N];
-      unrolled<N>([&](int j) {
-        y[j] = multiply_add(Math::normalize(xs[k][j], scale), weights[k][j] + offset, biases[k][j]);
+      through_epilogue<Math, N>(args_.epilogue, [&](auto epilogue, int j) {
+        y[j] =
+            epilogue.output(Math::normalize(xs[k][j], scale), weights[k][j] + offset, biases[k][j]);
       });
       store(kFirst + k, y);
     });
@@ -218,9 +219,11 @@ class UnalignedRow {
     const float x = load_element<D>(input_, column);
     const float gain = weight != nullptr ? load_element<P>(weight, column) : kNoWeight;
     const float shift = bias != nullptr ? load_element<P>(bias, column) : kNoBias;
-    store_element<D>(
-        output_, column,
-        multiply_add(Math::normalize(x, scale), gain + offset_of_weight(args_), shift));
+    Math::Epilogue::with_formula(args_.epilogue, [&](auto epilogue) {
+      store_element<D>(
+          output_, column,
+          epilogue.output(Math::normalize(x, scale), gain + offset_of_weight(args_), shift));
+    });
   }
 
   const RowNormForward& args_;
@@ -247,7 +250,7 @@ __global__ void __launch_bounds__(plan::kUnalignedForward[kIndex].max_threads,
 
 void launch_unaligned(const RowNormForward& args, const plan::RowPass& pass,
                       const Context& context) {
-  with_register_kernel<plan::kUnalignedForward.size()>(
+  with_affine_variant<plan::kUnalignedForward.size()>(
       args, pass, [&](auto math, auto data, auto parameters, auto index) {
         launch<unaligned_forward<decltype(math), decltype(data)::value, decltype(parameters)::value,
                                  decltype(index)::value>>(

@@ -28,7 +28,9 @@ __global__ void __launch_bounds__(kVariant.max_threads, kVariant.blocks)
 
   float x[K * N];
   row.store(args.sum, [&](int k) {
-    unrolled<N>([&](int j) { x[k * N + j] = row.has_pack(k) ? input[k][j] + residual[k][j] : 0; });
+    unrolled<N>([&](int j) {
+      x[k * N + j] = row.has_pack(k) ? Math::Prologue::total(input[k][j], residual[k][j]) : 0;
+    });
     return Pack<kWide>::round(x + k * N);
   });
   const RowScale scale = Math::scale(fold(fold_slice<Math>(row, x)), inverse_width, args.eps);
@@ -39,8 +41,8 @@ __global__ void __launch_bounds__(kVariant.max_threads, kVariant.blocks)
     const auto weights = weight.or_else(k, kNoWeight);
     const auto biases = bias.or_else(k, kNoBias);
     float y[N];
-    unrolled<N>([&](int j) {
-      y[j] = multiply_add(Math::normalize(x[k * N + j], scale), weights[j] + offset, biases[j]);
+    through_epilogue<Math, N>(args.epilogue, [&](auto epilogue, int j) {
+      y[j] = epilogue.output(Math::normalize(x[k * N + j], scale), weights[j] + offset, biases[j]);
     });
     if (row.is_real && row.has_pack(k))
       Pack<D, N>::round(y).store(to + row.column_of(k) * kSizeOf<D>);
@@ -52,7 +54,7 @@ __global__ void __launch_bounds__(kVariant.max_threads, kVariant.blocks)
 
 void launch_widening(const RowNormForward& args, const plan::RowPass& pass,
                      const Context& context) {
-  with_register_kernel<1>(args, pass, [&](auto math, auto data, auto parameters, auto /*index*/) {
+  with_affine_variant<1>(args, pass, [&](auto math, auto data, auto parameters, auto /*index*/) {
     if constexpr (decltype(data)::value != DType::float32) {
       launch<widening_forward<decltype(math), decltype(data)::value, decltype(parameters)::value>>(
           register_launch(pass), context, args, pass.geometry.packs, inverse_of(args.width));

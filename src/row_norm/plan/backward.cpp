@@ -27,10 +27,6 @@ constexpr int kRegisterThreads = 256;
 // Of a row that is cut only so that more SMs have work.
 constexpr std::int64_t kLeastPieceColumns = 2048;
 
-std::span<const Variant> pipelined_variants(const RowTraffic& traffic) {
-  return traffic.ragged() ? std::span<const Variant>(kRaggedBackward) : kPipelinedBackward;
-}
-
 int floor_power_of_two(std::int64_t value, int least, int most) {
   return static_cast<int>(
       std::bit_floor(static_cast<std::uint64_t>(std::clamp<std::int64_t>(value, least, most))));
@@ -64,8 +60,7 @@ void plan_gradient_sum(const RowTraffic& traffic, std::int64_t sets, const Card&
 
 bool suits_registers(const RowNormBackward& args) {
   return args.grad_input.data != nullptr && args.grad_residual.data == nullptr &&
-         args.rows < (1 << 30) &&
-         (args.weight.data == nullptr || args.weight.dtype == parameter_dtype(args));
+         args.rows < (1 << 30) && has_one_parameter_dtype(args);
 }
 
 // Each thread takes `columns`. With `least_rows` for each, the rows are shared out over about one
@@ -96,8 +91,10 @@ std::optional<RowNormPlan> plan_packs(const RowTraffic& traffic, const Card& car
   const std::int64_t rows = traffic.rows;
   const std::int64_t packs = traffic.row_packs();
   const std::int64_t bytes = rows * packs * kPackBytes;
+  const std::span<const Variant> variants = traffic.kernels.registers;
   const std::int64_t pieces =
-      std::max<std::int64_t>(spreading_pieces(rows, packs, card), ceil_div(packs, 1024));
+      std::max<std::int64_t>(spreading_pieces(rows, packs, card),
+                             ceil_div(packs, variants.back().holds * variants.back().max_threads));
   if ((pieces > card.max_cluster && !forced.packs) ||
       (bytes > kMostBytesByColumns * leeway_by_columns(rows) && forced.columns != 1))
     return std::nullopt;
@@ -105,7 +102,7 @@ std::optional<RowNormPlan> plan_packs(const RowTraffic& traffic, const Card& car
       cut_into(packs, static_cast<int>(pieces), packs <= pieces * 512 ? 2 : 4), packs, forced);
   const auto in_blocks_of = [&](int threads) {
     const int teams = forced.teams.value_or(teams_in_block(cut.threads, threads, threads));
-    RowPass pass = register_pass(rows, packs, kRegisterBackward, cut, teams, true, card);
+    RowPass pass = register_pass(rows, packs, variants, cut, teams, true, card);
     pass.pack = traffic.pack();
     return pass;
   };
@@ -156,13 +153,12 @@ std::optional<RowNormPlan> plan_scalar(const RowTraffic& traffic, const Card& ca
 std::optional<RowNormPlan> plan_register(const RowNormBackward& args, const RowTraffic& traffic,
                                          const Card& card, const RowForced& forced) {
   if (forced.needs_pipeline() || forced.columns == 0 || !suits_registers(args)) return std::nullopt;
-  const bool has_packs = traffic.uniform() && starts_aligned(as_row(args.weight));
-  return has_packs && forced.scalar != 1 ? plan_packs(traffic, card, forced)
-                                         : plan_scalar(traffic, card, forced);
+  if (traffic.uniform() && has_aligned_parameters(args) && forced.scalar != 1)
+    return plan_packs(traffic, card, forced);
+  return is_fused(args.epilogue) ? std::nullopt : plan_scalar(traffic, card, forced);
 }
 
 RowPass plan_pipelined(const RowTraffic& traffic, const Card& card, const RowForced& forced) {
-  const auto variants = pipelined_variants(traffic);
   // The room for partial gradients may allow fewer blocks along the rows than there are rows.
   const std::int64_t row_blocks = std::min(traffic.rows, most_row_blocks(traffic));
   int least_pieces = spreading_pieces(row_blocks, traffic.width / 8, card);
@@ -171,18 +167,18 @@ RowPass plan_pipelined(const RowTraffic& traffic, const Card& card, const RowFor
         std::min(card.sms / row_blocks, traffic.width / kLeastPieceColumns), least_pieces,
         card.max_cluster));
   }
-  Cut cut = pipelined_cut(traffic, variants, least_pieces, card);
-  if (cut.join == Join::split) cut = grid_reduction_cut(traffic, variants, card).value_or(cut);
+  Cut cut = pipelined_cut(traffic, least_pieces, card);
+  if (cut.join == Join::split) cut = grid_reduction_cut(traffic, card).value_or(cut);
   cut = with_forced(cut, traffic.row_packs(), forced);
   // One full block on each SM leaves the fewest partial gradients. Short rows have few
   // anyway, and end sooner in small blocks; so do split rows, whose blocks come in waves.
   const std::int64_t blocks = ceil_div(traffic.row_packs(), cut.packs * cut.threads);
-  const int most_threads = most_pipelined_threads(traffic, variants, cut, card);
+  const int most_threads = most_pipelined_threads(traffic, cut, card);
   const bool small_blocks =
       cut.join == Join::split || (cut.join == Join::cluster && cut.threads <= 64);
   const int threads = small_blocks ? std::min(128, most_threads) : most_threads;
   return pipelined_pass(
-      traffic, variants, cut,
+      traffic, cut,
       {.teams = teams_in_block(cut.threads, threads, ceil_div(traffic.rows * blocks, card.sms)),
        .stages = 2,
        // The last rows are the likeliest to be in L2 still, from whatever wrote grad_output.
@@ -196,7 +192,7 @@ RowPass plan_pipelined(const RowTraffic& traffic, const Card& card, const RowFor
 RowPass plan_columns(const RowTraffic& traffic, const Card& card, const RowForced& forced) {
   const int packs = traffic.ragged() ? 17 : 16 / traffic.pack();
   const int lanes = team_of(std::min<std::int64_t>(ceil_div(traffic.row_packs(), packs), kWarp));
-  return pipelined_pass(traffic, pipelined_variants(traffic), {packs, lanes, Join::split},
+  return pipelined_pass(traffic, {packs, lanes, Join::split},
                         {teams_in_block(lanes, 128, traffic.rows), 2}, card, forced);
 }
 
@@ -207,6 +203,7 @@ RowNormPlan make_plan(const RowNormBackward& args, const Card& card, const RowFo
                         args.width,
                         {args.input, args.grad_output, args.grad_sum},
                         {args.grad_input, args.grad_residual},
+                        backward_kernels(is_fused(args.epilogue)),
                         parameter_gradients(args)};
   RowNormPlan plan = {.overlaps_launches = card.overlaps_launches};
   if (wants_input_gradient(args) && args.rows > 0) {
@@ -214,7 +211,8 @@ RowNormPlan make_plan(const RowNormBackward& args, const Card& card, const RowFo
     plan.pass = plan_pipelined(traffic, card, forced);
     size_statistics_workspace(args.rows, plan);
   } else {
-    traffic = {args.rows, args.width, {args.input, args.grad_output}, {}, traffic.gradients};
+    traffic = {args.rows, args.width,      {args.input, args.grad_output},
+               {},        traffic.kernels, traffic.gradients};
     plan.pass = plan_columns(traffic, card, forced);
   }
   plan_gradient_sum(traffic, plan.pass.geometry.row_blocks, card, plan);

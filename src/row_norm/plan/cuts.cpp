@@ -89,11 +89,10 @@ int spreading_pieces(std::int64_t rows, std::int64_t row_packs, const Card& card
   return pieces;
 }
 
-Cut pipelined_cut(const RowTraffic& traffic, std::span<const Variant> variants, int least_pieces,
-                  const Card& card) {
+Cut pipelined_cut(const RowTraffic& traffic, int least_pieces, const Card& card) {
   Cut best = split_cut(traffic);
   double best_score = 0;
-  for (const Variant& variant : variants) {
+  for (const Variant& variant : traffic.pipelined_variants()) {
     const int most_threads = most_pipelined_threads(traffic, variant, card);
     if (most_threads < kWarp) continue;
     const std::int64_t fewest =
@@ -124,8 +123,7 @@ Cut pipelined_cut(const RowTraffic& traffic, std::span<const Variant> variants, 
   return best;
 }
 
-std::optional<Cut> grid_reduction_cut(const RowTraffic& traffic, std::span<const Variant> variants,
-                                      const Card& card) {
+std::optional<Cut> grid_reduction_cut(const RowTraffic& traffic, const Card& card) {
   // A split row's second read is cheap while L2 holds the whole problem.
   if (!card.runs_grid_at_once || traffic.width <= kMostWidthWithoutGridReduction ||
       traffic.rows * traffic.width * traffic.input_bytes() <= card.cache_bytes / 2) {
@@ -135,7 +133,7 @@ std::optional<Cut> grid_reduction_cut(const RowTraffic& traffic, std::span<const
   std::int64_t most_rows =
       ceil_div(kLeastGridReductionBytes * card.sms,
                traffic.width * (traffic.input_bytes() + traffic.output_bytes()));
-  for (const Variant& variant : variants) {
+  for (const Variant& variant : traffic.pipelined_variants()) {
     const int most_threads = most_pipelined_threads(traffic, variant, card);
     if (most_threads < kWarp || variant.team != Team::any) continue;
     const std::int64_t fewest_pieces = ceil_div(traffic.width, variant.holds * most_threads);

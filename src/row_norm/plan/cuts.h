@@ -19,15 +19,13 @@ int spreading_pieces(std::int64_t rows, std::int64_t row_packs, const Card& card
 
 // The cut that keeps the most columns in flight on the card. If no cluster holds the row, it is
 // split.
-Cut pipelined_cut(const RowTraffic& traffic, std::span<const Variant> variants, int least_pieces,
-                  const Card& card);
+Cut pipelined_cut(const RowTraffic& traffic, int least_pieces, const Card& card);
 
 // For the kernels that take single elements, or nothing if no cluster holds the row.
 std::optional<Cut> scalar_cut(std::int64_t width, int most_threads, const Card& card);
 
 // For a row that no cluster holds, if a grid reduction is quicker than splitting it.
-std::optional<Cut> grid_reduction_cut(const RowTraffic& traffic, std::span<const Variant> variants,
-                                      const Card& card);
+std::optional<Cut> grid_reduction_cut(const RowTraffic& traffic, const Card& card);
 
 Cut with_forced(Cut cut, std::int64_t row_packs, const RowForced& forced);
 

@@ -18,11 +18,7 @@ constexpr std::int64_t least_unaligned_packs(DType dtype) {
 constexpr int kLeastUnalignedLanes = 4;
 
 bool dtypes_suit_registers(const RowNormForward& args) {
-  const DType parameters = parameter_dtype(args);
-  const auto fits = [&](const ConstVector& each) {
-    return each.data == nullptr || each.dtype == parameters;
-  };
-  return fits(args.weight) && fits(args.bias) && args.output.dtype == args.input.dtype;
+  return has_one_parameter_dtype(args) && args.output.dtype == args.input.dtype;
 }
 
 // For a register kernel and a wide row, or nothing if no cluster holds it.
@@ -73,7 +69,7 @@ bool should_preload(const RowNormForward& args, Skeleton skeleton, Cut cut, cons
   if (skeleton == Skeleton::unaligned || skeleton == Skeleton::widening) return false;
   if (forced.preloads) return *forced.preloads != 0;
   if (cut.packs <= 2) return true;
-  if (cut.packs > 4 || cut.threads > 256) return false;
+  if (cut.packs > 4 || cut.threads > 256 || is_fused(args.epilogue)) return false;
   // Which costs that kernel few registers.
   if (skeleton == Skeleton::full && cut.packs == 3 && cut.threads <= kWarp &&
       args.width <= kInvariantWidth)
@@ -100,16 +96,14 @@ bool suits_full(const RowNormForward& args, std::int64_t row_packs, Cut cut, con
 
 RowPass plan_pipelined(const RowTraffic& traffic, std::optional<Cut> fixed, const Card& card,
                        const RowForced& forced) {
-  const std::span<const Variant> variants =
-      traffic.ragged() ? std::span<const Variant>(kRaggedForward) : kPipelinedForward;
   const int least_pieces = traffic.width <= kInvariantWidth
                                ? 1
                                : spreading_pieces(traffic.rows, traffic.width / 8, card);
-  const Cut cut = with_forced(fixed ? *fixed : pipelined_cut(traffic, variants, least_pieces, card),
+  const Cut cut = with_forced(fixed ? *fixed : pipelined_cut(traffic, least_pieces, card),
                               traffic.row_packs(), forced);
   require(cut.join != Join::grid, "these rows cannot be reduces_in_grid in a forward pass");
   const int teams = teams_in_block(cut.threads, 128, ceil_div(traffic.rows, card.sms));
-  return pipelined_pass(traffic, variants, cut,
+  return pipelined_pass(traffic, cut,
                         {.teams = teams, .stages = 2, .reversed = cut.join == Join::split}, card,
                         forced);
 }
@@ -134,16 +128,20 @@ RowPass plan_register(const RowNormForward& args, Skeleton skeleton,
   return pass;
 }
 
+// For aligned packs of this dtype, or nothing if no cluster holds the row.
+std::optional<Cut> aligned_cut(const RowNormForward& args, DType dtype, const Card& card) {
+  const std::int64_t packs = args.width / pack_elements(dtype);
+  return args.width <= kInvariantWidth ? register_cut(packs, dtype)
+                                       : wide_cut(args.rows, packs, 4, 512, card);
+}
+
 std::optional<RowPass> plan_aligned(const RowNormForward& args, std::int64_t packs,
                                     const Card& card, const RowForced& forced) {
   const auto is_full = [&](const std::optional<Cut>& cut) {
     return cut && suits_full(args, packs, *cut, card, forced);
   };
   auto cut = wants_eight_packs(args, packs, card) ? full_eight_pack_cut(packs, card) : std::nullopt;
-  if (!is_full(cut)) {
-    cut = args.width <= kInvariantWidth ? register_cut(packs, args.input.dtype)
-                                        : wide_cut(args.rows, packs, 4, 512, card);
-  }
+  if (!is_full(cut)) cut = aligned_cut(args, args.input.dtype, card);
   if (!cut) return std::nullopt;
   if (is_full(cut))
     return plan_register(args, Skeleton::full, kFullForward, packs, *cut, card, forced);
@@ -187,8 +185,7 @@ std::optional<RowPass> plan_widening(const RowNormForward& args, const Card& car
   if (!suits || !std::ranges::all_of(operands, [](auto each) { return starts_aligned(each); }))
     return std::nullopt;
   const std::int64_t packs = args.width / pack_elements(DType::float32);
-  const auto cut = args.width <= kInvariantWidth ? register_cut(packs, DType::float32)
-                                                 : wide_cut(args.rows, packs, 4, 512, card);
+  const auto cut = aligned_cut(args, DType::float32, card);
   if (!cut) return std::nullopt;
   return plan_register(args, Skeleton::widening, kWideningForward, packs, *cut, card, forced);
 }
@@ -209,30 +206,54 @@ std::optional<RowPass> plan_scalar(const RowTraffic& traffic, const Card& card,
 }
 
 RowTraffic traffic_of(const RowNormForward& args) {
-  return {args.rows, args.width, {args.input, args.residual}, {args.output, args.sum}};
+  return {args.rows,
+          args.width,
+          {args.input, args.residual},
+          {args.output, args.sum},
+          forward_kernels(is_fused(args.epilogue))};
+}
+
+// These two give nothing for rows that must be pipelined.
+std::optional<RowPass> plan_affine(const RowNormForward& args, const RowTraffic& traffic,
+                                   const Card& card, const RowForced& forced) {
+  const bool aligned = traffic.uniform() && has_aligned_parameters(args);
+  if (!forced.needs_pipeline()) {
+    std::optional<RowPass> pass = plan_widening(args, card, forced);
+    if (aligned && forced.unaligned != 1)
+      pass = plan_aligned(args, traffic.row_packs(), card, forced);
+    if (!pass && (traffic.ragged() || args.width > kInvariantWidth))
+      pass = plan_unaligned(args, card, forced);
+    if ((!pass && traffic.ragged()) || forced.scalar == 1)
+      pass = plan_scalar(traffic, card, forced);
+    if (pass) return pass;
+  }
+  if (aligned && args.residual.data == nullptr &&
+      (!forced.needs_pipeline() || forced.grid_reduction == 1)) {
+    return plan_cooperative(args, card, forced);
+  }
+  return std::nullopt;
+}
+
+std::optional<RowPass> plan_fused(const RowNormForward& args, const RowTraffic& traffic,
+                                  const Card& card, const RowForced& forced) {
+  if (forced.needs_pipeline() || !traffic.uniform() || !has_aligned_parameters(args))
+    return std::nullopt;
+  const std::optional<Cut> cut = aligned_cut(args, args.input.dtype, card);
+  if (!cut) return std::nullopt;
+  return plan_register(args, Skeleton::registers, traffic.kernels.registers, traffic.row_packs(),
+                       *cut, card, forced);
 }
 
 RowPass plan_rows(const RowNormForward& args, const Card& card, const RowForced& forced) {
   const RowTraffic traffic = traffic_of(args);
-  const bool invariant = args.width <= kInvariantWidth;
-  const bool aligned =
-      traffic.uniform() && starts_aligned(as_row(args.weight)) && starts_aligned(as_row(args.bias));
-  if (!forced.needs_pipeline() && dtypes_suit_registers(args)) {
-    std::optional<RowPass> pass = plan_widening(args, card, forced);
-    if (aligned && forced.unaligned != 1)
-      pass = plan_aligned(args, traffic.row_packs(), card, forced);
-    if (!pass && (traffic.ragged() || !invariant)) pass = plan_unaligned(args, card, forced);
-    if ((!pass && traffic.ragged()) || forced.scalar == 1)
-      pass = plan_scalar(traffic, card, forced);
-    if (pass) return *pass;
-  }
-  if (aligned && dtypes_suit_registers(args) && args.residual.data == nullptr &&
-      (!forced.needs_pipeline() || forced.grid_reduction == 1)) {
-    if (const auto pass = plan_cooperative(args, card, forced)) return *pass;
+  if (dtypes_suit_registers(args)) {
+    const auto plan = is_fused(args.epilogue) ? plan_fused : plan_affine;
+    if (const auto pass = plan(args, traffic, card, forced)) return *pass;
   }
   // Whole packs keep the register kernel's cut, and so its bits, unless the card has too little
   // shared memory.
-  const bool as_in_registers = invariant && !traffic.ragged() && fits_in_block(traffic, card);
+  const bool as_in_registers =
+      args.width <= kInvariantWidth && !traffic.ragged() && fits_in_block(traffic, card);
   return plan_pipelined(traffic,
                         as_in_registers
                             ? std::optional(register_cut(traffic.row_packs(), args.input.dtype))

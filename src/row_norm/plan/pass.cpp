@@ -152,8 +152,8 @@ int most_pipelined_threads(const RowTraffic& traffic, Variant variant, const Car
                   (card.shared_bytes - kSpareSharedBytes) / bytes / kWarp * kWarp);
 }
 
-int most_pipelined_threads(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
-                           const Card& card) {
+int most_pipelined_threads(const RowTraffic& traffic, Cut cut, const Card& card) {
+  const auto variants = traffic.pipelined_variants();
   const auto variant = std::ranges::find_if(variants, [&](Variant v) {
     return v.holds >= cut.packs * traffic.pack() && v.serves(cut.team(traffic.row_packs()));
   });
@@ -180,16 +180,17 @@ void size_statistics_workspace(std::int64_t rows, RowNormPlan& plan) {
   plan.partials_bytes = plan.totals_bytes * geometry.pieces * geometry.team_warps();
 }
 
-RowPass pipelined_pass(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
-                       PipelineChoices choices, const Card& card, const RowForced& forced) {
+RowPass pipelined_pass(const RowTraffic& traffic, Cut cut, PipelineChoices choices,
+                       const Card& card, const RowForced& forced) {
+  const auto variants = traffic.pipelined_variants();
   RowPass pass = start_pass(traffic.rows, traffic.row_packs(), variants, cut.packs * traffic.pack(),
                             cut, forced.teams.value_or(choices.teams), true, card);
   Geometry& geometry = pass.geometry;
   pass.skeleton = Skeleton::pipelined;
   pass.pack = traffic.pack();
   pass.reversed = forced.reversed.value_or(choices.reversed ? 1 : 0) != 0;
-  pass.staging.general =
-      !traffic.uniform() || forced.general.value_or(choices.general ? 1 : 0) != 0;
+  pass.staging.general = !traffic.uniform() || !traffic.kernels.has_aligned_staging ||
+                         forced.general.value_or(choices.general ? 1 : 0) != 0;
   choose_stretches(traffic, geometry, pass.staging);
   const int output_bytes = lay_out_stage(traffic, variants[pass.variant].holds, pass);
 

@@ -16,11 +16,15 @@ struct RowTraffic {
   std::int64_t width = 0;
   std::array<ConstRows, kPipelinedInputs> inputs = {};  // in the kernel's order
   std::array<Rows, 2> outputs = {};
+  Kernels kernels;    // that can move it
   int gradients = 0;  // parameters whose gradient it sums
 
   [[nodiscard]] bool ragged() const { return width % pack_elements(inputs[0].dtype) != 0; }
   [[nodiscard]] int pack() const { return ragged() ? 1 : pack_elements(inputs[0].dtype); }
   [[nodiscard]] std::int64_t row_packs() const { return ceil_div(width, pack()); }
+  [[nodiscard]] std::span<const Variant> pipelined_variants() const {
+    return ragged() ? kernels.ragged : kernels.pipelined;
+  }
   [[nodiscard]] bool has_one_dtype() const;
   [[nodiscard]] bool uniform() const;      // whole aligned packs of one dtype
   [[nodiscard]] bool dense() const;        // no gaps between rows
@@ -62,8 +66,7 @@ RowPass scalar_pass(const RowTraffic& traffic, Cut cut, int teams, const Card& c
 
 // The most threads that the variant's registers, and two stages of shared memory, allow a block.
 int most_pipelined_threads(const RowTraffic& traffic, Variant variant, const Card& card);
-int most_pipelined_threads(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
-                           const Card& card);
+int most_pipelined_threads(const RowTraffic& traffic, Cut cut, const Card& card);
 
 // Partial gradients take at most half the input's size, or 2 MiB.
 std::int64_t most_row_blocks(const RowTraffic& traffic);
@@ -73,7 +76,7 @@ bool fits_in_block(const RowTraffic& traffic, const Card& card);
 
 void size_statistics_workspace(std::int64_t rows, RowNormPlan& plan);
 
-RowPass pipelined_pass(const RowTraffic& traffic, std::span<const Variant> variants, Cut cut,
-                       PipelineChoices choices, const Card& card, const RowForced& forced);
+RowPass pipelined_pass(const RowTraffic& traffic, Cut cut, PipelineChoices choices,
+                       const Card& card, const RowForced& forced);
 
 }  // namespace foldnorm::plan

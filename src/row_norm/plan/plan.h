@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 
 #include "common/plan/geometry.h"
 #include "common/plan/segments.h"
@@ -72,15 +73,50 @@ inline constexpr std::array kRaggedForward = {Variant{18, 512}, Variant{22, 512}
 inline constexpr std::array kRaggedBackward = {Variant{14, 512, 1, true, Team::lanes},
                                                Variant{18, 384}, Variant{22, 384}};
 
-// The dtype that a register kernel would read the parameters as: float32, or else the input's.
-inline DType parameter_dtype(const RowNormBackward& args) {
-  return args.weight.data != nullptr && args.weight.dtype == DType::float32 ? DType::float32
-                                                                            : args.input.dtype;
+// A fused epilogue has few variants, since each lengthens the build. Its backward pass also holds
+// the bias, and so gives a thread more registers.
+inline constexpr std::array kFusedRegisterForward = {Variant{2, 512}, Variant{4, 512, 2, false}};
+inline constexpr std::array kFusedRaggedForward = {Variant{22, 384}};
+inline constexpr std::array kFusedRegisterBackward = {Variant{2, 512}};
+inline constexpr std::array kFusedPipelinedBackward = {Variant{16, 384}};
+inline constexpr std::array kFusedRaggedBackward = {Variant{22, 256}};
+
+// The kernels that every epilogue has. Between them they take any problem.
+struct Kernels {
+  std::span<const Variant> registers;
+  std::span<const Variant> pipelined;
+  std::span<const Variant> ragged;
+  bool has_aligned_staging = true;
+};
+
+constexpr Kernels forward_kernels(bool is_fused) {
+  if (is_fused) return {kFusedRegisterForward, kPipelinedForward, kFusedRaggedForward, false};
+  return {kRegisterForward, kPipelinedForward, kRaggedForward};
 }
 
-inline DType parameter_dtype(const RowNormForward& args) {
-  return parameter_dtype(RowNormBackward{
-      .input = args.input, .weight = args.weight.data != nullptr ? args.weight : args.bias});
+constexpr Kernels backward_kernels(bool is_fused) {
+  if (is_fused) return {kFusedRegisterBackward, kFusedPipelinedBackward, kFusedRaggedBackward};
+  return {kRegisterBackward, kPipelinedBackward, kRaggedBackward};
+}
+
+// The dtype that a register kernel would read the parameters as: float32, or else the input's.
+template <class Args>
+DType parameter_dtype(const Args& args) {
+  const ConstVector& first = args.weight.data != nullptr ? args.weight : args.bias;
+  return first.data != nullptr && first.dtype == DType::float32 ? DType::float32 : args.input.dtype;
+}
+
+template <class Args>
+bool has_one_parameter_dtype(const Args& args) {
+  const auto fits = [&](const ConstVector& each) {
+    return each.data == nullptr || each.dtype == parameter_dtype(args);
+  };
+  return fits(args.weight) && fits(args.bias);
+}
+
+template <class Args>
+bool has_aligned_parameters(const Args& args) {
+  return starts_aligned(as_row(args.weight)) && starts_aligned(as_row(args.bias));
 }
 
 // Whether only the usual parameters need shifting, and both alike: each input row starts as far

@@ -4,19 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from tabulate import tabulate
+
 from foldnorm.cli.bench.measure import MODES, Result
 from foldnorm.cli.bench.suites import TARGETS
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
     """A table whose first row is its heading."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
-    lines = []
-    for first, *others in [rows[0], rule, *rows[1:]]:
-        cells = (cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True))
-        lines.append(f"| {first.ljust(widths[0])} | {' | '.join(cells)} |")
-    return "\n".join(lines)
+    alignment = ["left", *["right"] * (len(rows[0]) - 1)]
+    return tabulate(rows, "firstrow", "pipe", colalign=alignment, disable_numparse=True)
 
 
 def figure(microseconds: float | None) -> str:
