@@ -92,14 +92,15 @@ std::optional<RowNormPlan> plan_packs(const RowTraffic& traffic, const Card& car
   const std::int64_t packs = traffic.row_packs();
   const std::int64_t bytes = rows * packs * kPackBytes;
   const std::span<const Variant> variants = traffic.kernels.registers;
-  const std::int64_t pieces =
-      std::max<std::int64_t>(spreading_pieces(rows, packs, card),
-                             ceil_div(packs, variants.back().holds * variants.back().max_threads));
+  const Variant largest = variants.back();
+  const std::int64_t pieces = std::max<std::int64_t>(
+      spreading_pieces(rows, packs, card), ceil_div(packs, largest.holds * largest.max_threads));
   if ((pieces > card.max_cluster && !forced.packs) ||
       (bytes > kMostBytesByColumns * leeway_by_columns(rows) && forced.columns != 1))
     return std::nullopt;
   const Cut cut = with_forced(
-      cut_into(packs, static_cast<int>(pieces), packs <= pieces * 512 ? 2 : 4), packs, forced);
+      cut_into(packs, static_cast<int>(pieces), packs <= pieces * 512 ? 2 : largest.holds), packs,
+      forced);
   const auto in_blocks_of = [&](int threads) {
     const int teams = forced.teams.value_or(teams_in_block(cut.threads, threads, threads));
     RowPass pass = register_pass(rows, packs, variants, cut, teams, true, card);
