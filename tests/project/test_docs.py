@@ -9,17 +9,22 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+RELEASED_SAMPLES = sorted(ROOT.glob("tests/released/*/samples/*.md"))
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def pages_with(language):
-    return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
+def pages_with(language, pages=PAGES):
+    return [
+        pytest.param(page, id=str(page.relative_to(ROOT)))
+        for page in pages
+        if blocks(page, language)
+    ]
 
 
-@pytest.mark.parametrize("page", pages_with("python"))
+@pytest.mark.parametrize("page", pages_with("python", PAGES + RELEASED_SAMPLES))
 def test_samples_run(page, tmp_path, monkeypatch):
     source = "\n".join(blocks(page, "python"))
     for optional in ("timm", "rdkit"):
