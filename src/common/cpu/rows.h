@@ -82,8 +82,9 @@ FOLDNORM_INLINE Moments moments_of_columns(const AnyRow& x, Range columns) {
 // Merges leaf(part) over parts of at most `leaf_size`, pairwise, so that rounding errors stay
 // small.
 template <class Leaf>
-std::invoke_result_t<Leaf, Range> fold_pairwise(Range range, std::int64_t leaf_size,
-                                                const Leaf& leaf) {
+[[gnu::noinline]] std::invoke_result_t<Leaf, Range> fold_pairwise(Range range,
+                                                                  std::int64_t leaf_size,
+                                                                  const Leaf& leaf) {
   if (range.size() <= leaf_size) return leaf(range);
   const std::int64_t middle = range.begin + round_up(range.size() / 2, leaf_size);
   const auto first = fold_pairwise({range.begin, middle}, leaf_size, leaf);
@@ -114,24 +115,53 @@ void for_each_piece(std::int64_t rows, std::int64_t width, const plan::CpuPlan& 
 }
 
 // An Op has fold(row, columns), for at most a tile, and map(row, columns, the row's statistic).
+// With kKeepsFloats, both also take room for a float of each column, if the row fits in a tile.
+//
+// Wider rows and pieces go through these two. They can afford a call, and each copy of an Op's
+// loops lengthens the build. No store can reach a local Op, so its fields stay in registers.
 template <class Op>
-FOLDNORM_INLINE auto fold_columns(const Op& op, std::int64_t row, Range columns) {
-  if (columns.size() <= plan::kCpuTile) return op.fold(row, columns);
-  return fold_pairwise(columns, plan::kCpuTile,
-                       [op, row](Range tile) { return op.fold(row, tile); });
+[[gnu::noinline]] auto fold_columns(const Op& shared, std::int64_t row, Range columns) {
+  return fold_pairwise(columns, plan::kCpuTile, [&shared, row](Range tile) {
+    const Op op = shared;
+    return op.fold(row, tile);
+  });
 }
 
-template <class Op>
-void fold_and_map_rows(const Op& shared, Range rows, std::int64_t width) {
-  const Op op = shared;  // no store can reach a local copy, so its fields stay in registers
+template <class Op, class Statistic>
+[[gnu::noinline]] void map_columns(const Op& shared, std::int64_t row, Range columns,
+                                   const Statistic& total) {
+  const Op op = shared;
+  op.map(row, columns, total);
+}
+
+// `kept` is nothing, or room for a tile of floats.
+template <class Op, class... Kept>
+FOLDNORM_INLINE void fold_and_map_short_rows(const Op& shared, Range rows, std::int64_t width,
+                                             Kept*... kept) {
+  const Op op = shared;
   // A fold is one long chain of dependent steps. Short rows go a few at a time to overlap theirs.
   constexpr std::int64_t kTogether = 8;
   const std::int64_t together = width * kTogether <= plan::kCpuTile ? kTogether : 1;
   decltype(op.fold(0, {})) totals[kTogether];
   for (std::int64_t first = rows.begin; first < rows.end; first += together) {
     const std::int64_t count = rows.end - first < together ? rows.end - first : together;
-    for (std::int64_t i = 0; i < count; ++i) totals[i] = fold_columns(op, first + i, {0, width});
-    for (std::int64_t i = 0; i < count; ++i) op.map(first + i, {0, width}, totals[i]);
+    for (std::int64_t i = 0; i < count; ++i)
+      totals[i] = op.fold(first + i, {0, width}, kept + i * width...);
+    for (std::int64_t i = 0; i < count; ++i)
+      op.map(first + i, {0, width}, totals[i], kept + i * width...);
+  }
+}
+
+template <class Op>
+[[gnu::noinline]] void fold_and_map_rows(const Op& op, Range rows, std::int64_t width) {
+  if (width > plan::kCpuTile) {
+    for (std::int64_t row = rows.begin; row < rows.end; ++row)
+      map_columns(op, row, {0, width}, fold_columns(op, row, {0, width}));
+  } else if constexpr (requires { requires Op::kKeepsFloats; }) {
+    float kept[plan::kCpuTile];
+    fold_and_map_short_rows(op, rows, width, kept);
+  } else {
+    fold_and_map_short_rows(op, rows, width);
   }
 }
 
@@ -153,7 +183,7 @@ void fold_and_map(const Op& op, std::int64_t rows, std::int64_t width, const pla
   }
   for_each_piece(rows, width, plan, parallel_for,
                  [&](std::int64_t row, Range columns, std::int64_t /*index*/) {
-                   op.map(row, columns, partials[row * plan.pieces]);
+                   map_columns(op, row, columns, partials[row * plan.pieces]);
                  });
 }
 

@@ -193,16 +193,11 @@ struct OwnDType {
   static FOLDNORM_INLINE DType of(DType dtype) { return dtype; }
 };
 
-// Calls body(SameDType or OwnDType), whichever fits the operands that are present. A loop whose
-// arithmetic outweighs its tests of dtypes does without kSpecializes, and compiles in a quarter of
-// the time.
-template <bool kSpecializes = true, class Body, class... Operands>
+// Calls body(SameDType or OwnDType), whichever fits the operands that are present.
+template <class Body, class... Operands>
 FOLDNORM_INLINE void with_dtypes(Body body, const ConstRows& first, const Operands&... others) {
-  if constexpr (kSpecializes) {
-    if (((others.data == nullptr || others.dtype == first.dtype) && ...))
-      return with_dtype(first.dtype, [&](auto tag) { body(SameDType<decltype(tag)::value>{}); });
-  }
-  body(OwnDType{});
+  if (((others.data != nullptr && others.dtype != first.dtype) || ...)) return body(OwnDType{});
+  with_dtype(first.dtype, [&](auto tag) { body(SameDType<decltype(tag)::value>{}); });
 }
 
 // One row of an operand.

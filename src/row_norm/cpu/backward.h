@@ -27,63 +27,97 @@ struct SlabSums {
   }
 };
 
+// The gradient of the affine step's result, for the columns from `first`.
+struct AffineGradients {
+  const float* values;
+  std::int64_t first;
+
+  template <class V>
+  [[nodiscard]] FOLDNORM_INLINE V get(std::int64_t i) const {
+    return floats_at<V>(values, i - first);
+  }
+};
+
 template <class Math, class DTypes>
 struct RowNormBackwardOp {
   using Statistic = typename Math::template GradientSums<>;
+  static constexpr bool kKeepsFloats = Math::Epilogue::kIsFused;
 
   RowNormBackward args;
   SlabSums slab = {};  // map() adds to them
 
-  template <class V>
-  struct Element {
-    V z;
-    V affine_gradient;
-    V z_gradient;
-  };
-
   // What the elements of a row are made from.
   struct Terms {
     Row<DTypes, const char> input;
-    Row<DTypes, const char> grad_output;
     Row<DTypes, const char> weight;
-    Row<DTypes, const char> bias;
     float offset;
     RowScale scale;
-    RowEpilogue options;
 
     template <class V>
-    [[nodiscard]] FOLDNORM_INLINE Element<V> at(std::int64_t i) const {
-      const V z = Math::normalize(input.template get<V>(i), scale);
-      const V gain = weight ? V(weight.template get<V>(i) + offset) : V(kNoWeight);
-      const V shift = bias ? bias.template get<V>(i) : V(kNoBias);
-      V grad = grad_output.template get<V>(i);
-      Math::Epilogue::with_formula(options, [&](auto epilogue) FOLDNORM_LAMBDA {
-        grad = epilogue.affine_gradient(grad, z, gain, shift);
-      });
-      return {z, grad, Affine::z_gradient(grad, gain)};
+    [[nodiscard]] FOLDNORM_INLINE V z(std::int64_t i) const {
+      return Math::normalize(input.template get<V>(i), scale);
+    }
+
+    template <class V>
+    [[nodiscard]] FOLDNORM_INLINE V gain(std::int64_t i) const {
+      return weight ? V(weight.template get<V>(i) + offset) : V(kNoWeight);
     }
   };
 
   [[nodiscard]] FOLDNORM_INLINE Terms terms_of(std::int64_t row) const {
-    return {row_of<DTypes>(args.input, row),
-            row_of<DTypes>(args.grad_output, row),
-            row_of<DTypes>(as_row(args.weight), 0),
-            row_of<DTypes>(as_row(args.bias), 0),
-            args.weight_offset,
-            Math::saved(args, row),
-            args.epilogue};
+    return {row_of<DTypes>(args.input, row), row_of<DTypes>(as_row(args.weight), 0),
+            args.weight_offset, Math::saved(args, row)};
   }
 
-  [[nodiscard]] FOLDNORM_INLINE Statistic fold(std::int64_t row, Range columns) const {
-    constexpr int N = Math::kGradientSums;
+  // For at most a tile. A loop of its own, so that a fold and a map can share the results.
+  [[gnu::noinline]] void through_epilogue(std::int64_t row, Range columns, float* results) const {
     const Terms terms = terms_of(row);
-    return sum_columns<N>(columns, [&]<class V>(Sums<N, V>& sums, std::int64_t i) FOLDNORM_LAMBDA {
-      const Element<V> own = terms.template at<V>(i);
-      Math::add_gradient(sums, own.z, own.z_gradient);
+    const auto grad_output = row_of<DTypes>(args.grad_output, row);
+    const auto bias = row_of<DTypes>(as_row(args.bias), 0);
+    Math::Epilogue::with_formula(args.epilogue, [&](auto epilogue) FOLDNORM_LAMBDA {
+      for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
+        const V grad = epilogue.affine_gradient(grad_output.template get<V>(i),
+                                                terms.template z<V>(i), terms.template gain<V>(i),
+                                                bias ? bias.template get<V>(i) : V(kNoBias));
+        store(results, DType::float32, i - columns.begin, grad);
+      });
     });
   }
 
-  FOLDNORM_INLINE void map(std::int64_t row, Range columns, const Statistic total) const {
+  // Calls body(some columns, their affine gradients) until it has had all. `kept` has them already,
+  // unless it is null.
+  template <class Body>
+  FOLDNORM_INLINE void with_affine_gradients(std::int64_t row, Range columns, const float* kept,
+                                             Body body) const {
+    if constexpr (kKeepsFloats) {
+      float own[plan::kCpuTile];
+      for (std::int64_t first = columns.begin; first < columns.end; first += plan::kCpuTile) {
+        const Range tile = {first, first + run_of(0, plan::kCpuTile, columns.end - first).size()};
+        if (kept == nullptr) through_epilogue(row, tile, own);
+        body(tile, AffineGradients{kept != nullptr ? kept : own, first});
+      }
+    } else {
+      body(columns, row_of<DTypes>(args.grad_output, row));
+    }
+  }
+
+  [[nodiscard]] FOLDNORM_INLINE Statistic fold(std::int64_t row, Range columns,
+                                               float* kept = nullptr) const {
+    constexpr int N = Math::kGradientSums;
+    const Terms terms = terms_of(row);
+    if (kept != nullptr) through_epilogue(row, columns, kept);
+    Statistic total = {};
+    with_affine_gradients(row, columns, kept, [&](Range tile, const auto grads) FOLDNORM_LAMBDA {
+      total = sum_columns<N>(tile, [&]<class V>(Sums<N, V>& sums, std::int64_t i) FOLDNORM_LAMBDA {
+        Math::add_gradient(sums, terms.template z<V>(i),
+                           Affine::z_gradient(grads.template get<V>(i), terms.template gain<V>(i)));
+      });
+    });
+    return total;
+  }
+
+  FOLDNORM_INLINE void map(std::int64_t row, Range columns, const Statistic total,
+                           const float* kept = nullptr) const {
     const Terms terms = terms_of(row);
     const auto grad_sum = row_of<DTypes>(args.grad_sum, row);
     const auto grad_input = row_of<DTypes>(args.grad_input, row);
@@ -93,22 +127,27 @@ struct RowNormBackwardOp {
     // A lone element's gradient cancels exactly, but not once a product is fused into the
     // difference.
     const float rstd = Math::kCentered && args.width == 1 ? 0.0F : terms.scale.rstd;
-    for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
-      const Element<V> own = terms.template at<V>(i);
-      V grad = Math::input_gradient(own.z, own.z_gradient, total, inverse_width, rstd);
-      sums.add(i, own.z, own.affine_gradient);
-      if (grad_sum) grad = Math::Prologue::total_gradient(grad, grad_sum.template get<V>(i));
-      if (grad_input) grad_input.set(i, grad);
-      if (grad_residual) grad_residual.set(i, grad);
+    with_affine_gradients(row, columns, kept, [&](Range tile, const auto grads) FOLDNORM_LAMBDA {
+      for_each_column(tile, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
+        const V z = terms.template z<V>(i);
+        const V incoming = grads.template get<V>(i);
+        const V g = Affine::z_gradient(incoming, terms.template gain<V>(i));
+        V grad = Math::input_gradient(z, g, total, inverse_width, rstd);
+        sums.add(i, z, incoming);
+        if (grad_sum) grad = Math::Prologue::total_gradient(grad, grad_sum.template get<V>(i));
+        if (grad_input) grad_input.set(i, grad);
+        if (grad_residual) grad_residual.set(i, grad);
+      });
     });
   }
 
   FOLDNORM_INLINE void add_to_sums(std::int64_t row, Range columns) const {
     const Terms terms = terms_of(row);
     const SlabSums sums = slab;
-    for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
-      const Element<V> own = terms.template at<V>(i);
-      sums.add(i, own.z, own.affine_gradient);
+    with_affine_gradients(row, columns, nullptr, [&](Range tile, const auto grads) FOLDNORM_LAMBDA {
+      for_each_column(tile, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
+        sums.add(i, terms.template z<V>(i), grads.template get<V>(i));
+      });
     });
   }
 };
@@ -174,11 +213,11 @@ void run_backward(const RowNormBackward& args, const plan::CpuPlan& plan, Parall
 inline void row_norm_backward(const RowNormBackward& args, const plan::CpuPlan& plan,
                               ParallelFor parallel_for, std::byte* workspace) {
   with_math<Cpu>(args, [&]<class Math>(Math) {
-    with_dtypes<!Math::Epilogue::kIsFused>(
+    with_dtypes(
         [&]<class DTypes>(DTypes) {
           run_backward<RowNormBackwardOp<Math, DTypes>>(args, plan, parallel_for, workspace);
         },
-        args.input, args.grad_output, args.grad_sum, args.weight, args.grad_input,
+        args.input, args.grad_output, args.grad_sum, args.weight, args.bias, args.grad_input,
         args.grad_residual);
   });
 }

@@ -49,23 +49,20 @@ struct RowNormForwardOp {
     const auto bias = known_row_of<DTypes>(as_row(args.bias), 0);
     const auto output = known_row_of<DTypes>(args.output, row);
     const float offset = args.weight_offset;
-    const RowEpilogue options = args.epilogue;
-    for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
-      // One expression for every case, so that the compiler fuses it alike.
-      const auto finish = [&](const V& gain) FOLDNORM_LAMBDA {
-        const bool has_bias = kUsual ? Math::kCentered : static_cast<bool>(bias);
-        const V shift = has_bias ? bias.template get<V>(i) : V(kNoBias);
-        const V z = Math::normalize(x.template get<V>(i), scale);
-        V y;
-        Math::Epilogue::with_formula(
-            options, [&](auto epilogue) FOLDNORM_LAMBDA { y = epilogue.output(z, gain, shift); });
-        output.set(i, y);
-      };
-      if constexpr (kUsual) {
-        finish(weight.template get<V>(i));
-      } else {
-        finish(weight ? V(weight.template get<V>(i) + offset) : V(kNoWeight));
-      }
+    Math::Epilogue::with_formula(args.epilogue, [&](auto epilogue) FOLDNORM_LAMBDA {
+      for_each_column(columns, [&]<class V>(V, std::int64_t i) FOLDNORM_LAMBDA {
+        // One expression for every case, so that the compiler fuses it alike.
+        const auto finish = [&](const V& gain) FOLDNORM_LAMBDA {
+          const bool has_bias = kUsual ? Math::kCentered : static_cast<bool>(bias);
+          const V shift = has_bias ? bias.template get<V>(i) : V(kNoBias);
+          output.set(i, epilogue.output(Math::normalize(x.template get<V>(i), scale), gain, shift));
+        };
+        if constexpr (kUsual) {
+          finish(weight.template get<V>(i));
+        } else {
+          finish(weight ? V(weight.template get<V>(i) + offset) : V(kNoWeight));
+        }
+      });
     });
   }
 };
@@ -73,14 +70,15 @@ struct RowNormForwardOp {
 inline void row_norm_forward(const RowNormForward& args, const plan::CpuPlan& plan,
                              ParallelFor parallel_for, std::byte* workspace) {
   with_math<Cpu>(args, [&]<class Math>(Math) {
-    with_dtypes<!Math::Epilogue::kIsFused>(
+    with_dtypes(
         [&]<class DTypes>(DTypes) {
           const auto run = [&](const auto& op) {
             fold_and_map(op, args.rows, args.width, plan, parallel_for, workspace);
           };
           if (has_usual_parameters(args) && args.sum.data == nullptr &&
               args.input.group_rows == 0) {
-            run(RowNormForwardOp<Math, DTypes, !std::is_same_v<DTypes, OwnDType>>{args});
+            constexpr bool kPays = !std::is_same_v<DTypes, OwnDType> && !Math::Epilogue::kIsFused;
+            run(RowNormForwardOp<Math, DTypes, kPays>{args});
           } else {
             run(RowNormForwardOp<Math, DTypes, false>{args});
           }
