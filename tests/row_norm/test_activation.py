@@ -121,3 +121,13 @@ def test_a_row_has_the_same_bits_in_any_batch_and_at_any_address(norm, dtype, de
             for each in (x, shifted(x[3:4]))
         )
         assert torch.equal(whole[3:4], alone)
+
+
+def test_compiled_autograd_tells_activations_apart(device):
+    x = torch.randn(4, 8, device=device, requires_grad=True)
+    compiler = torch.compile(backend="eager")
+    for name in GATES:
+        (expected,) = torch.autograd.grad(foldnorm.rms_norm(x, 8, activation=name).sum(), x)
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            (found,) = torch.autograd.grad(foldnorm.rms_norm(x, 8, activation=name).sum(), x)
+        assert torch.equal(found, expected)
