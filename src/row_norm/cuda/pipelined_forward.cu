@@ -42,16 +42,27 @@ class PipelinedForward {
 
   __device__ __forceinline__ void map(std::int64_t row, const Statistic& total, char* /*stage*/) {
     const RowScale scale = Math::scale(total, inverse_width_, args_.eps);
+    const auto save = [&] {
+      if (slice_.first == 0 && row < args_.rows) Math::save(args_, row, scale);
+    };
+    if constexpr (kSavesFirst) save();
     through_epilogue<Math, Slice::kElements>(args_.epilogue, [&](auto epilogue, int i) {
       x_[i] = epilogue.output(Math::normalize(x_[i], scale), gain_[i], bias_[i]);
     });
     stager_.write(args_.output, row, x_);
-    if (slice_.first == 0 && row < args_.rows) Math::save(args_, row, scale);
+    if constexpr (!kSavesFirst) save();
   }
 
   __device__ __forceinline__ void finish(unsigned /*piece*/) {}
 
  private:
+  // Below sm_90, a slice of eight packs has no registers left to keep the scale through the map.
+#if __CUDA_ARCH__ >= 900
+  static constexpr bool kSavesFirst = false;
+#else
+  static constexpr bool kSavesFirst = Slice::kPack == 4 && Slice::kElements == 32;
+#endif
+
   const Args& args_;
   const PipelinedStep& step_;
   const Slice& slice_;
