@@ -1,4 +1,4 @@
-// Tanimoto between two sets of bit fingerprints: |a & b| / |a | b|, correctly rounded to float32.
+// Tanimoto, Dice or Tversky between two sets of bit fingerprints, correctly rounded to float32.
 // Results are the same on every device.
 #pragma once
 
@@ -16,13 +16,23 @@ struct Fingerprints {
   std::int64_t stride = 0;
 };
 
+// A score is the weight of a pair's common bits over the weight of all its set bits. So Tanimoto is
+// {1, 1, 1}, Dice {2, 1, 1}, and Tversky's 0.7 and 0.3 are {10, 7, 3}. Whole numbers keep the sums,
+// and with them ties and thresholds, exact.
+struct BitWeights {
+  double common = 1;       // from 1 to 2^32
+  double query_only = 1;   // from 0 to 2^20 times `common`
+  double target_only = 1;  // likewise, but not both 0
+};
+
 struct FingerprintPairs {
   int bytes = 0;  // of each fingerprint
   Fingerprints queries = {};
   Fingerprints targets = {};
-  double empty = 0;  // the score of two fingerprints without a set bit
+  double empty = 0;  // the score where the weight of all set bits is 0
   // Searches only. If not negative, query q is target `first_own + q`, and that pair is left out.
   std::int64_t first_own = -1;
+  BitWeights weights = {};
 };
 
 // Every pair's score.

@@ -18,12 +18,26 @@ void check_set(const std::string& name, const Fingerprints& set, int bytes) {
   }
 }
 
+void check_weights(const BitWeights& weights) {
+  const auto is_in = [](double value, double least, double most) {
+    return value >= least && value <= most;
+  };
+  const double most = 0x1p20 * weights.common;
+  if (!is_in(weights.common, 1, 0x1p32) || !is_in(weights.query_only, 0, most) ||
+      !is_in(weights.target_only, 0, most) || weights.query_only + weights.target_only == 0) {
+    refuse(
+        "the weight of common bits must be from 1 to 2^32, and the other two from 0 to 2^20 "
+        "times that, but not both 0");
+  }
+}
+
 bool has_pairs(const FingerprintPairs& pairs) {
   if (pairs.bytes < 1 || pairs.bytes > kMaxFingerprintBytes) {
     refuse("fingerprints have " + std::to_string(pairs.bytes) + " bytes, but must have 1 to " +
            std::to_string(kMaxFingerprintBytes) + ", which is " +
            std::to_string(8 * kMaxFingerprintBytes) + " bits");
   }
+  check_weights(pairs.weights);
   check_set("queries", pairs.queries, pairs.bytes);
   check_set("targets", pairs.targets, pairs.bytes);
   if (pairs.first_own >= 0 && pairs.first_own > pairs.targets.count - pairs.queries.count)

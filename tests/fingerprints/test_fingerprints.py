@@ -9,7 +9,7 @@ import torch
 
 import foldnorm
 from foldnorm import fingerprints as fp
-from foldnorm.fingerprints import _memory, _search, _streaming
+from foldnorm.fingerprints import _memory, _search, _steps, _streaming
 
 from fingerprints.oracle import (
     assert_equal,
@@ -141,7 +141,7 @@ def test_a_threshold_means_what_was_typed():
 
 def test_within_in_many_steps_that_overflow(monkeypatch, device):
     monkeypatch.setattr(_search, "_FIRST_CAPACITY", 100)
-    monkeypatch.setattr(_search, "_STEP_PAIRS", {device: 5000})
+    monkeypatch.setattr(_steps, "_STEP_PAIRS", {device: 5000})
     a, b = make_sets(100, 200, 64, device)
     check_within(a, b, 0.3)
     check_within(b, None, 0.3)

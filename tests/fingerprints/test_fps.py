@@ -16,7 +16,7 @@ import torch
 
 from foldnorm import fingerprints as fp
 from foldnorm.cli import main
-from foldnorm.fingerprints import _fps
+from foldnorm.fingerprints import _text
 
 from fingerprints.oracle import assert_equal, exact_scores, make_sets
 
@@ -52,7 +52,7 @@ SAVED_FORMS = {
 @pytest.mark.parametrize("block", [1, 7, 1 << 18])
 @pytest.mark.parametrize("form", SAVED_FORMS)
 def test_as_people_save_it(form, block, write, monkeypatch):
-    monkeypatch.setattr(_fps, "_BLOCK_CHARACTERS", block)
+    monkeypatch.setattr(_text, "_BLOCK_BYTES", block)
     found = fp.read_fps(write(SAVED_FORMS[form]))
     assert found.packed.dtype == torch.uint8
     assert found.packed.tolist() == [[0x51, 0x4C], [0, 1], [0xFF, 0x7F]]

@@ -26,6 +26,7 @@ class FpsParser {
   static constexpr std::size_t kMaxOtherBytes = 4 * kMaxLineBytes;
   static constexpr std::size_t kOtherBytesPerRecord = 1024;
 
+  // A line counts once it has ended.
   void feed(std::string_view text) {
     while (!text.empty()) {
       const std::size_t end = text.find('\n');
@@ -40,8 +41,6 @@ class FpsParser {
       ++line_;
     }
   }
-
-  void finish() { feed("\n"); }
 
   [[nodiscard]] std::int64_t line() const { return line_; }
   [[nodiscard]] std::int64_t bits() const { return bits_; }

@@ -3,7 +3,6 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include "common/core.h"
 #include "fingerprints/fps_parser.h"
 
 namespace foldnorm::binding {
@@ -35,16 +34,19 @@ inline void add_fps_parser(pybind11::module_& module) {
   using Parser = FpsParser<FpsTexts>;
   pybind11::class_<Parser>(module, "FpsParser", pybind11::module_local())
       .def(pybind11::init())
-      .def("feed", &Parser::feed)
+      // It hands over each block's fingerprints, since a growing vector would hold them twice.
+      .def("feed",
+           [](Parser& parser, std::string_view text) {
+             parser.packed.clear();
+             parser.feed(text);
+             return pybind11::bytes(reinterpret_cast<const char*>(parser.packed.data()),
+                                    parser.packed.size());
+           })
       .def_property_readonly("line", &Parser::line)
-      .def("finish", [](Parser& parser) {
-        parser.finish();
-        auto bytes = std::make_shared<std::vector<std::uint8_t>>(std::move(parser.packed));
-        const Tensor packed = at::from_blob(
-            bytes->data(), {std::ssize(parser.listener.ids), (parser.bits() + 7) / 8},
-            [bytes](void*) {}, at::kByte);
-        return std::tuple(packed, parser.listener.ids, parser.bits(), parser.listener.headers);
-      });
+      .def_property_readonly("num_bits", &Parser::bits)
+      .def_property_readonly("ids", [](const Parser& parser) { return parser.listener.ids; })
+      .def_property_readonly("headers",
+                             [](const Parser& parser) { return parser.listener.headers; });
 }
 
 }  // namespace foldnorm::binding

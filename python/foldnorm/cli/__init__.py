@@ -8,7 +8,7 @@ import torch
 
 import foldnorm
 from foldnorm import _binding, _build
-from foldnorm.cli import compare, search, writing
+from foldnorm.cli import compare, libraries, search, writing
 from foldnorm.cli.bench import command as bench
 from foldnorm.cli.errors import OutputLost, UsageError
 
@@ -70,15 +70,27 @@ def _parser() -> argparse.ArgumentParser:
             bench.run,
             bench.add_arguments,
         ),
-        ("search", "find the nearest fingerprints in FPS files", search.run, search.add_arguments),
+        ("index", "save molecules as a library", libraries.index, libraries.add_index_arguments),
+        ("search", "find each query's nearest molecules", search.run, search.add_arguments),
+        ("cluster", "find Butina's clusters", libraries.cluster, libraries.add_cluster_arguments),
+        ("pick", "pick a diverse subset by MaxMin", libraries.pick, libraries.add_pick_arguments),
+        ("split", "split a data set without leaks", libraries.split, libraries.add_split_arguments),
         ("info", "say what was built and which path will run", _info_command, None),
         ("build", "compile the PyTorch binding now instead of on first use", _build_command, None),
     ):
         command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(run=run)
+        command.set_defaults(run=run, parser=command)
         if add_arguments:
             add_arguments(command)
     return parser
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    options, left = _parser().parse_known_args(words)
+    if left:  # perhaps a file after an option, which only a command's own parser can take
+        options = options.parser.parse_intermixed_args(words[1:])
+    return options
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -93,7 +105,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(arguments: Sequence[str] | None) -> int:
     try:
         with writing.checked_stdout():
-            options = _parser().parse_args(arguments)
+            options = _parse(arguments)
             status: int = options.run(options)
     except (UsageError, OutputLost, OSError, _build.BuildError) as error:
         print(f"foldnorm: {error}", file=sys.stderr)

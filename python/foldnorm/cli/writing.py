@@ -2,15 +2,14 @@
 
 import io
 import os
-import secrets
 import select
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO
 
+from foldnorm._files import replacing
 from foldnorm.cli.errors import OutputLost, UsageError
 
 
@@ -99,20 +98,7 @@ def write_file(path: Path, content: bytes, replace: bool) -> None:
         if _is_stream(path):
             path.write_bytes(content)
         else:
-            _swap_in(Path(os.path.realpath(path)), content)  # a link stays one
+            with replacing(path) as draft:
+                draft.write_bytes(content)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from error
-
-
-def _swap_in(target: Path, content: bytes) -> None:
-    draft = target.with_name(f".foldnorm-{secrets.token_hex(8)}")
-    try:
-        with draft.open("xb") as file:  # not by tempfile, whose files ignore the umask
-            if target.exists():
-                shutil.copymode(target, draft)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)

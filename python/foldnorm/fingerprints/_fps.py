@@ -1,29 +1,15 @@
-"""Reads FPS files."""
+"""Reads and writes FPS files."""
 
-import codecs
-import gzip
-import io
-import os
-import zlib
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
 
+import torch
 from torch import Tensor
 
 from foldnorm import _binding
-
-_BLOCK_CHARACTERS = 1 << 18
-# Characters for each byte of the file. gzip shrinks real fingerprints of 16,384 bits up to about
-# 110 times, and endless repetition up to 1,000 times.
-_MAX_EXPANSION = 200
-_ANY_EXPANSION = 16 << 20  # characters, which are read in a second or two at worst
-_OTHER_FORMATS = {
-    b"BZh": "bzip2",
-    b"\xfd7zXZ": "xz",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"PK\x03\x04": "zip",
-    b"FPB1": "FPB",
-}
+from foldnorm.fingerprints._text import Source, name_of, text_blocks
 
 
 class FpsError(ValueError):
@@ -43,55 +29,44 @@ class Fps:
         return len(self.ids)
 
 
-class _CountedFile(io.BufferedReader):
-    """Counts the bytes that `read` gives, which `tell` cannot on a pipe."""
-
-    bytes_read = 0
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        data = super().read(size)
-        self.bytes_read += len(data)
-        return data
+def read_fps(path: Source) -> Fps:
+    """Reads a plain or compressed FPS file, within the limits that docs/libraries.md states."""
+    with closing(text_blocks(path, FpsError)) as blocks:
+        return parse_fps(blocks, name_of(path))
 
 
-def read_fps(path: str | os.PathLike[str]) -> Fps:
-    """Reads a plain or gzip FPS file, within the limits that docs/fingerprints.md states."""
+def parse_fps(blocks: Iterable[str], name: str) -> Fps:
     parser = _binding.load().FpsParser()
-    with _CountedFile(io.FileIO(path)) as file:
+    records = bytearray()  # which grows in place
+    for block in blocks:
         try:
-            text = _as_text(file)
-            characters = 0
-            while block := text.read(_BLOCK_CHARACTERS):
-                parser.feed(block.encode(errors="surrogateescape"))
-                characters += len(block)
-                is_packed = text.buffer is not file
-                if is_packed and characters > _ANY_EXPANSION + _MAX_EXPANSION * file.bytes_read:
-                    raise ValueError(
-                        f"the gzip expands over {_MAX_EXPANSION} times, which is the limit; "
-                        "if that is intended, decompress it first"
-                    )
-            packed, ids, num_bits, headers = parser.finish()
-        except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-            raise FpsError(
-                f"{os.fsdecode(path)}, line {parser.line} or later: the file is cut short or "
-                f"damaged: {error}"
-            ) from None
+            records += parser.feed(block.encode(errors="surrogateescape"))
         except ValueError as error:
-            raise FpsError(f"{os.fsdecode(path)}, line {parser.line}: {error}") from None
+            raise FpsError(f"{name}, line {parser.line}: {error}") from None
     values: dict[str, list[str]] = {}
-    for key, value in headers:
+    for key, value in parser.headers:
         values.setdefault(key, []).append(value)
-    return Fps(packed, ids, num_bits, {key: "\n".join(each) for key, each in values.items()})
+    metadata = {key: "\n".join(each) for key, each in values.items()}
+    return Fps(as_rows(records, parser.num_bits), parser.ids, parser.num_bits, metadata)
 
 
-def _as_text(file: Any) -> io.TextIOWrapper:
-    """It ends lines at LF, CRLF and CR."""
-    if file.peek(2).startswith(b"\x1f\x8b"):
-        file = gzip.GzipFile(fileobj=file)
-    start = file.peek(8)
-    for magic, name in _OTHER_FORMATS.items():
-        if start.startswith(magic):
-            raise ValueError(f"this is a {name} file, and only plain or gzip FPS can be read")
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return io.TextIOWrapper(file, "utf-16")
-    return io.TextIOWrapper(file, "utf-8", "surrogateescape")
+def as_rows(records: bytearray, num_bits: int) -> Tensor:
+    """Without a copy."""
+    width = (num_bits + 7) // 8
+    if not records:
+        return torch.empty(0, width, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(records, dtype=torch.uint8).view(-1, width)
+
+
+def fps_lines(fps: Fps) -> Iterator[str]:
+    yield "#FPS1\n"
+    declared = {"num_bits": str(fps.num_bits)} if fps.num_bits else {}
+    for key, values in (declared | fps.metadata | declared).items():
+        yield from (f"#{key}={value}\n" for value in values.splitlines())
+    for row, name in zip(fps.packed.cpu().numpy(), fps.ids, strict=True):
+        if not name or re.search(r"[\t\r\n]|^ | $", name):
+            raise FpsError(
+                f"FPS cannot hold the id {name!r}: it is empty, or has a tab, a line break or a "
+                "space at its end. A library's own format can"
+            )
+        yield f"{row.tobytes().hex()}\t{name}\n"

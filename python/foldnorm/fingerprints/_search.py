@@ -1,24 +1,35 @@
-"""The searches: checks, then the kernels on one piece of the targets after another."""
+"""The searches: checks, then the kernels on one step after another."""
 
 import math
-import numbers
-import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from foldnorm._binding import call_operator
-from foldnorm._words import refuse_counts
 from foldnorm.fingerprints._memory import room_for
-from foldnorm.fingerprints._packing import MAX_BITS, as_bytes, as_tensor
+from foldnorm.fingerprints._operands import operands
+from foldnorm.fingerprints._scoring import (
+    Metric,
+    Scoring,
+    as_count,
+    as_threshold,
+    raise_to,
+    rounded,
+    scoring_of,
+)
+from foldnorm.fingerprints._steps import pairs_in_step, slices, steps
 from foldnorm.fingerprints._streaming import pieces_on
 
-# Pairs in one step of `within`: a result that cannot fit is noticed after a second or so.
-_STEP_PAIRS = {"cuda": 1 << 35, "cpu": 1 << 28}
 _FIRST_CAPACITY = 1 << 22  # matches in a step. With more, it runs twice.
 _BYTES_FOR_MATCH = 56  # while they are gathered and sorted
+_PAIRS_FOR_RANK = 512  # as long as keeping and sorting each of a query's k best takes
+# The sample that tells whether many pairs match: one target of that many, for about so many
+# queries. It is prime, so that among themselves the queries seldom meet their own rows.
+_SAMPLE_STRIDE, _SAMPLE_QUERIES = 61, 256
+_ADVICE = "Use top_k, a higher threshold or fewer queries."
 
 
 class Nearest(NamedTuple):
@@ -34,113 +45,120 @@ class Matches(NamedTuple):
     scores: Tensor
 
 
-def _matrix(name: str, packed: Any) -> Tensor:
-    tensor = as_bytes(name, packed)
-    if tensor.dim() != 2:
-        raise ValueError(
-            f"foldnorm: {name} has shape {list(tensor.shape)}, but must be (n, bytes); "
-            "one fingerprint is x[None]"
-        )
-    if not 0 < 8 * tensor.shape[1] <= MAX_BITS and tensor.shape != (0, 0):
-        raise ValueError(
-            f"foldnorm: {name} has {8 * tensor.shape[1]} bits, but must have 1 to {MAX_BITS}"
-        )
-    return tensor
+class Pairs(NamedTuple):
+    queries: Tensor
+    targets: Tensor
+    scores: Tensor
+
+    def at(self, index: Tensor) -> "Pairs":
+        return Pairs(*(each[index] for each in self))
 
 
-def _operands(queries: Any, targets: Any, names: tuple[str, str]) -> tuple[Tensor, Tensor]:
-    given = {names[0]: as_tensor(names[0], queries)}
-    if targets is not None:
-        given[names[1]] = as_tensor(names[1], targets)
-    refuse_counts(given)
-    matrices = [_matrix(*each) for each in given.items()]
-    a, b = matrices[0], matrices[-1]
-    # A file without records may not say how long they are.
-    a, b = (x if x.shape[1] else x.new_empty(0, max(a.shape[1], b.shape[1], 1)) for x in (a, b))
-    if a.shape[1] != b.shape[1]:
-        raise ValueError(
-            f"foldnorm: {names[0]} has {a.shape[1]} bytes for each fingerprint and {names[1]} has "
-            f"{b.shape[1]}, but they must have the same length"
-        )
-    if a.device != b.device and not (a.is_cuda and b.is_cpu):
-        raise ValueError(
-            f"foldnorm: {names[0]} is on {a.device} and {names[1]} is on {b.device}, but "
-            f"{names[1]} must be on the same device, or in host memory"
-        )
-    return a, b
+def pairwise(a: Any, b: Any = None, *, metric: Metric = "tanimoto", empty: float = 0.0) -> Tensor:
+    """float32 (n, m): the score of each row of `a` with each of `b`, or of `a` again.
 
-
-def _number(name: str, value: Any) -> float:
-    """The decimal that was typed, which a float32 number only approximates."""
-    if isinstance(value, Tensor) and value.numel() == 1:
-        decimals = (float(f"{value.item():.{digits}g}") for digits in range(1, 18))
-        same = (each for each in decimals if value.new_tensor(each) == value)
-        return next(same, math.nan)
-    if not isinstance(value, numbers.Number) or isinstance(value, complex):
-        raise TypeError(f"foldnorm: {name} must be a number, got {type(value).__name__}")
-    return float(str(value) if hasattr(value, "dtype") else value)  # type: ignore[arg-type]
-
-
-def pairwise(a: Any, b: Any = None, *, empty: float = 0.0) -> Tensor:
-    """float32 (n, m): `|x & y| / |x | y|` for each x of `a` and y of `b`, or of `a` again.
-
-    Two fingerprints without a set bit score `empty`.
+    A score of 0 / 0, as of two fingerprints without a set bit, is `empty`.
     """
-    a, b = _operands(a, b, ("a", "b"))
-    empty = _number("empty", empty)
-    advice = "Use top_k, or within and a threshold, which store only what they find."
-    with room_for(f"{len(a):,} x {len(b):,} scores", 4 * len(a) * len(b), a.device, advice):
+    a, b = operands(a, b, ("a", "b"))
+    scoring = scoring_of(metric, empty)
+    with room_for_scores(len(a), len(b), a.device):
         if a.device == b.device:
-            whole: Tensor = call_operator("fingerprint_scores", a, b, empty)
+            whole: Tensor = call_operator("fingerprint_scores", a, b, *scoring)
             return whole
         scores: Tensor = a.new_empty((len(a), len(b)), dtype=torch.float32)
         for first, piece in pieces_on(a.device, b):
-            for rows in _slices(len(a), (1 << 28) // max(len(piece), 1)):
-                found = call_operator("fingerprint_scores", a[rows], piece, empty)
+            for rows in slices(len(a), (1 << 28) // max(len(piece), 1)):
+                found = call_operator("fingerprint_scores", a[rows], piece, *scoring)
                 scores[rows, first : first + len(piece)] = found
         return scores
 
 
-def top_k(queries: Any, targets: Any, k: int, *, empty: float = 0.0) -> Nearest:
+def top_k(
+    queries: Any,
+    targets: Any,
+    k: int,
+    *,
+    threshold: float | None = None,
+    metric: Metric = "tanimoto",
+    empty: float = 0.0,
+) -> Nearest:
     """Each query's `k` best targets, or all if there are fewer: best first, ties by lower index.
 
-    `targets=None` searches the queries among themselves, each one's own row left out.
+    Where fewer reach `threshold`, the rest have the index -1 and the score NaN. `targets=None`
+    searches the queries among themselves, each one's own row left out.
     """
-    both = _operands(queries, targets, ("queries", "targets"))
-    if isinstance(k, bool) or not hasattr(k, "__index__"):
-        raise TypeError(f"foldnorm: k must be an integer, got {type(k).__name__}")
-    if k < 0:
-        raise ValueError(f"foldnorm: k is {k}, but must be 0 or more")
-    return nearest(*both, operator.index(k), _number("empty", empty), 0 if targets is None else -1)
+    a, b = operands(queries, targets, ("queries", "targets"))
+    scoring, first_own = scoring_of(metric, empty), 0 if targets is None else -1
+    k = possible_k(as_count("k", k), len(b), first_own)
+    if math.isnan(scoring.empty):
+        raise ValueError("foldnorm: empty is NaN, which cannot be ranked")
+    if threshold is None:
+        return nearest(a, b, k, scoring, first_own)
+    threshold = as_threshold(threshold)
+    with room_for_best(len(a), k, a.device):
+        scores = a.new_full((len(a), k), math.nan, dtype=torch.float32)
+        indices = a.new_full((len(a), k), -1, dtype=torch.int64)
+    found = best_pairs(a, b, k, threshold, scoring, first_own)
+    places = found.queries, _places(found.queries)
+    scores[places], indices[places] = raise_to(found.scores, threshold), found.targets
+    return Nearest(scores, indices)
 
 
-def within(queries: Any, targets: Any, threshold: float, *, empty: float = 0.0) -> Matches:
+def within(
+    queries: Any, targets: Any, threshold: float, *, metric: Metric = "tanimoto", empty: float = 0.0
+) -> Matches:
     """Each query's targets that score `threshold` or more, as in CSR, by rising index.
 
     The threshold is exact: 7/10 passes 0.7. `targets=None` searches the queries among themselves,
     each one's own row left out.
     """
-    both = _operands(queries, targets, ("queries", "targets"))
-    least = _number("threshold", threshold)
-    if not 0 <= least <= 1:
-        raise ValueError(f"foldnorm: threshold is {least}, but must be from 0 to 1")
-    return matches(*both, least, _number("empty", empty), 0 if targets is None else -1)
+    a, b = operands(queries, targets, ("queries", "targets"))
+    threshold = as_threshold(threshold)
+    found = matches(a, b, threshold, scoring_of(metric, empty), 0 if targets is None else -1)
+    raise_to(found.scores, threshold)
+    return found
 
 
-def nearest(queries: Tensor, targets: Tensor, k: int, empty: float, first_own: int) -> Nearest:
-    """If `first_own` is not negative, query q is target `first_own + q`, on the same device."""
-    if math.isnan(empty):
-        raise ValueError("foldnorm: empty is NaN, which cannot be ranked")
-    k = max(min(k, len(targets) - (first_own >= 0)), 0)
-    what = f"the {k:,} best of {len(queries):,} queries"
-    best = None
-    with room_for(what, 12 * len(queries) * k, queries.device, "Use top_k with a lower k."):
-        for first, piece in pieces_on(queries.device, targets):
-            arguments = (queries, piece, min(k, len(piece)), empty, first_own)
-            found = Nearest(*call_operator("fingerprint_top_k", *arguments))
-            best = found if best is None else _merged(best, found, first, k)
-    assert best is not None
-    return best
+def room_for_scores(rows: int, columns: int, device: torch.device) -> Any:
+    advice = "Use top_k, or within and a threshold, which store only what they find."
+    return room_for(f"{rows:,} x {columns:,} scores", 4 * rows * columns, device, advice)
+
+
+def room_for_best(queries: int, k: int, device: torch.device) -> Any:
+    what = f"the {k:,} best of {queries:,} queries"
+    return room_for(what, 12 * queries * k, device, "Use top_k with a lower k.")
+
+
+def possible_k(k: int, targets: int, first_own: int) -> int:
+    return max(min(k, targets - (first_own >= 0)), 0)
+
+
+def nearest(queries: Tensor, targets: Tensor, k: int, scoring: Scoring, first_own: int) -> Nearest:
+    """If `first_own` is not negative, query q is target `first_own + q`."""
+
+    def search(some: Tensor, piece: Tensor, own: int) -> Nearest:
+        arguments = (some, piece, possible_k(k, len(piece), own), scoring.empty, own)
+        return Nearest(*call_operator("fingerprint_top_k", *arguments, scoring.weights))
+
+    k = possible_k(k, len(targets), first_own)
+    ranking = _PAIRS_FOR_RANK * k if queries.is_cpu else 0
+    with room_for_best(len(queries), k, queries.device):
+        if queries.device == targets.device and (
+            not queries.is_cpu
+            or is_compiling()
+            or len(queries) * (len(targets) + ranking) <= pairs_in_step(queries)
+        ):
+            return search(queries, targets, first_own)
+        scores = queries.new_empty((len(queries), k), dtype=torch.float32)
+        indices = torch.empty_like(scores, dtype=torch.int64)
+        for rows, first, piece, own in steps(queries, targets, first_own, ranking):
+            found = search(queries[rows], piece, own)
+            if first > 0:
+                kept = min(k, first - (first_own >= 0 and first_own + rows.start < first))
+                found = _merged(Nearest(scores[rows, :kept], indices[rows, :kept]), found, first, k)
+            filled = rows, slice(found.scores.shape[1])
+            scores[filled], indices[filled] = found
+        return Nearest(scores, indices)
 
 
 def _merged(earlier: Nearest, later: Nearest, first_later: int, k: int) -> Nearest:
@@ -150,33 +168,43 @@ def _merged(earlier: Nearest, later: Nearest, first_later: int, k: int) -> Neare
     return Nearest(scores.gather(1, order), indices.gather(1, order))
 
 
-def matches(
-    queries: Tensor, targets: Tensor, threshold: float, empty: float, first_own: int
-) -> Matches:
-    device = queries.device
-    advice = "Use top_k, a higher threshold or fewer queries."
-    pairs = [queries.new_empty(0, dtype=torch.int64)]  # query * len(targets) + target
-    scores = [queries.new_empty(0, dtype=torch.float32)]
+def unordered_matches(
+    queries: Tensor, targets: Tensor, threshold: float, scoring: Scoring, first_own: int
+) -> Iterator[Pairs]:
+    """Those of one step after another. It refuses more than the caller could keep and sort."""
     total = 0
-    for first, piece in pieces_on(device, targets):
-        width = max(len(piece), 1)
-        for rows in _slices(len(queries), _STEP_PAIRS.get(device.type, 1) // width):
-            step = (queries[rows], piece, threshold)
-            rest = (empty, first_own + rows.start if first_own >= 0 else -1)
-            capacity = min(len(step[0]) * len(piece), _FIRST_CAPACITY)
-            found, values, counted = call_operator("_fingerprints_within", *step, capacity, *rest)
-            count = int(counted)
-            total += count
-            what = f"the first {total:,} matches at threshold {threshold}"
-            with room_for(what, _BYTES_FOR_MATCH * total - 12 * (total - count), device, advice):
-                if count > capacity:
-                    found, values, _ = call_operator("_fingerprints_within", *step, count, *rest)
-                found = found[:count]
-                pairs.append((found // width + rows.start) * len(targets) + found % width + first)
-                scores.append(values[:count].clone())
-    with room_for(f"{total:,} matches", (_BYTES_FOR_MATCH - 12) * total, device, advice):
-        ordered, order = _joined(pairs).sort()
-        starts = torch.arange(len(queries) + 1, device=device) * len(targets)
+    for rows, first, piece, own in steps(queries, targets, first_own):
+        step, rest = (queries[rows], piece, threshold), (scoring.empty, own, scoring.weights)
+        capacity = min(len(step[0]) * len(piece), _FIRST_CAPACITY)
+        found, scores, counted = call_operator("_fingerprints_within", *step, capacity, *rest)
+        count = int(counted)
+        total += count
+        what = f"the first {total:,} matches at threshold {threshold}"
+        with room_for(
+            what, _BYTES_FOR_MATCH * total - 12 * (total - count), queries.device, _ADVICE
+        ):
+            if count > capacity:
+                found, scores, _ = call_operator("_fingerprints_within", *step, count, *rest)
+            found, width = found[:count], max(len(piece), 1)
+            pairs = Pairs(
+                found // width + rows.start, found % width + first, scores[:count].clone()
+            )
+        yield pairs
+
+
+def matches(
+    queries: Tensor, targets: Tensor, threshold: float, scoring: Scoring, first_own: int
+) -> Matches:
+    keys = [queries.new_empty(0, dtype=torch.int64)]  # query * len(targets) + target
+    scores = [queries.new_empty(0, dtype=torch.float32)]
+    for found in unordered_matches(queries, targets, threshold, scoring, first_own):
+        keys.append(found.targets.add_(found.queries, alpha=len(targets)))
+        scores.append(found.scores)
+        del found
+    total = sum(map(len, keys))
+    with room_for(f"{total:,} matches", (_BYTES_FOR_MATCH - 12) * total, queries.device, _ADVICE):
+        ordered, order = _joined(keys).sort()
+        starts = torch.arange(len(queries) + 1, device=queries.device) * len(targets)
         offsets = torch.searchsorted(ordered, starts)
         return Matches(offsets, ordered.remainder_(max(len(targets), 1)), _joined(scores)[order])
 
@@ -188,6 +216,60 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return whole
 
 
-def _slices(count: int, most: int) -> Iterator[slice]:
-    step = max(most, 16)  # the kernels take sixteen queries at a time
-    return (slice(first, first + step) for first in range(0, count, step))
+def best_pairs(
+    queries: Tensor,
+    targets: Tensor,
+    k: int | None,
+    threshold: float | None,
+    scoring: Scoring,
+    first_own: int,
+) -> Pairs:
+    """By query, then best first. With both limits, it searches by the one that lets fewer pass."""
+    k = possible_k(len(targets) if k is None else k, len(targets), first_own)
+    if threshold is not None and _few_match(queries, targets, k, threshold, scoring):
+        return _ranked(_as_pairs(matches(queries, targets, threshold, scoring, first_own)), k)
+    scores, indices = nearest(queries, targets, k, scoring, first_own)
+    rows = torch.arange(len(queries), device=queries.device)
+    best = Pairs(rows[:, None].expand_as(indices), indices, scores)
+    if threshold is None or threshold == 0 <= scoring.empty:
+        return Pairs(*(each.flatten() for each in best))
+    # A score that was rounded to the threshold's own float32 may have been on either side of it.
+    is_unsure = (scores == rounded(threshold)).any(1)
+    sure = best.at((scores > rounded(threshold)) & ~is_unsure[:, None])
+    if not is_unsure.any():
+        return sure
+    again = _as_pairs(matches(queries[is_unsure], targets, threshold, scoring, -1))
+    again = again._replace(queries=rows[is_unsure][again.queries])
+    if first_own >= 0:
+        again = again.at(again.targets != again.queries + first_own)
+    return _ranked(Pairs(*map(torch.cat, zip(sure, again, strict=True))), k)
+
+
+def _few_match(
+    queries: Tensor, targets: Tensor, k: int, threshold: float, scoring: Scoring
+) -> bool:
+    """Whether a query has k matches or fewer, on average. A wrong guess costs only time."""
+    if k >= len(targets) - 1:
+        return True
+    some = queries[:: len(queries) // _SAMPLE_QUERIES + 1]
+    sample = targets[::_SAMPLE_STRIDE].to(queries.device)
+    arguments = (some, sample, threshold, 0, scoring.empty, -1, scoring.weights)
+    count = int(call_operator("_fingerprints_within", *arguments)[2])
+    return count * len(targets) <= k * len(some) * len(sample)
+
+
+def _as_pairs(found: Matches) -> Pairs:
+    rows = torch.repeat_interleave(found.offsets.diff(), output_size=len(found.indices))
+    return Pairs(rows, found.indices, found.scores)
+
+
+def _ranked(pairs: Pairs, k: int) -> Pairs:
+    """Each query's k best. Its equal scores must come by rising index."""
+    order = pairs.scores.argsort(descending=True, stable=True)
+    rows, by_query = pairs.queries[order].sort(stable=True)
+    return pairs.at(order[by_query][_places(rows) < k])
+
+
+def _places(rows: Tensor) -> Tensor:
+    """Of each entry among those of its own row. The rows are sorted."""
+    return torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)

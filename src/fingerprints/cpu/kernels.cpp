@@ -16,29 +16,31 @@ void for_each_index(ParallelFor parallel_for, std::int64_t count, const Body& bo
   parallel_for(count, some);
 }
 
-// Calls body(task, its piece of the targets).
+// Calls body(task, its piece of the targets, the metric).
 template <class Body>
 void for_each_task(const FingerprintPairs& pairs, const plan::CpuPlan& plan,
                    ParallelFor parallel_for, const Body& body) {
-  for_each_index(parallel_for, plan.slabs * plan.pieces, [&](std::int64_t task) {
-    const std::int64_t first = task % plan.slabs * plan.slab_rows;
-    const std::int64_t piece = task / plan.slabs;
+  for_each_index(parallel_for, plan.slabs * plan.pieces, [&](std::int64_t index) {
+    const std::int64_t first = index % plan.slabs * plan.slab_rows;
+    const std::int64_t piece = index / plan.slabs;
     const std::int64_t targets = pairs.targets.count;
-    body(ScanTask{pairs, first,
-                  static_cast<int>(std::min(plan.slab_rows, pairs.queries.count - first)),
-                  piece * targets / plan.pieces, (piece + 1) * targets / plan.pieces},
-         piece);
+    const ScanTask task = {pairs, first,
+                           static_cast<int>(std::min(plan.slab_rows, pairs.queries.count - first)),
+                           piece * targets / plan.pieces, (piece + 1) * targets / plan.pieces};
+    with_metric(pairs, [&](auto metric) { body(task, piece, metric); });
   });
 }
 
+template <class Metric>
 struct StoreScores {
   float* scores;
   std::int64_t targets;
   float empty;
+  Metric metric;
 
   static float share(int /*query*/) { return 0; }
 
-  void take(int query, std::int64_t target, BitCounts bits) const {
+  void take(int query, std::int64_t target, typename Metric::Counts bits) const {
     scores[query * targets + target] = score_of(bits, empty);
   }
 };
@@ -46,34 +48,39 @@ struct StoreScores {
 void fingerprint_scores(const FingerprintScores& args, const plan::CpuPlan& plan,
                         ParallelFor parallel_for, std::byte* /*workspace*/) {
   const std::int64_t targets = args.pairs.targets.count;
-  for_each_task(args.pairs, plan, parallel_for, [&](const ScanTask& task, std::int64_t /*piece*/) {
-    StoreScores sink = {args.scores + task.first_query * targets, targets,
-                        static_cast<float>(args.pairs.empty)};
-    scan(task, sink);
-  });
+  for_each_task(args.pairs, plan, parallel_for,
+                [&](const ScanTask& task, std::int64_t /*piece*/, auto metric) {
+                  StoreScores<decltype(metric)> sink = {
+                      args.scores + task.first_query * targets, targets,
+                      static_cast<float>(args.pairs.empty), metric};
+                  scan(task, sink);
+                });
 }
 
 constexpr auto kIsBetter = [](Rank a, Rank b) { return a > b; };
 
 // A heap of k ranks for each query, with the worst on top. They start as zeros.
+template <class Metric>
 class KeepBest {
  public:
-  KeepBest(const ScanTask& task, std::int64_t k, Rank* heaps, std::int64_t pitch)
-      : task_(task), k_(k), heaps_(heaps), pitch_(pitch) {
+  KeepBest(const ScanTask& task, std::int64_t k, Rank* heaps, std::int64_t pitch, Metric metric)
+      : metric(metric), task_(task), k_(k), heaps_(heaps), pitch_(pitch) {
     for (int query = 0; query < task.queries; ++query) std::fill_n(heaps + query * pitch, k, 0);
   }
 
   [[nodiscard]] float share(int query) const { return shares_[query]; }
 
-  void take(int query, std::int64_t target, BitCounts bits) {
+  void take(int query, std::int64_t target, typename Metric::Counts bits) {
     Rank* heap = heaps_ + query * pitch_;
     const Rank rank = rank_of(score_of(bits, static_cast<float>(task_.pairs.empty)), target);
     if (rank < heap[0] || is_own(task_.pairs, task_.first_query + query, target)) return;
     std::pop_heap(heap, heap + k_, kIsBetter);
     heap[k_ - 1] = rank;
     std::push_heap(heap, heap + k_, kIsBetter);
-    shares_[query] = least_share(score_in(heap[0]));
+    shares_[query] = metric.least_share(score_in(heap[0]));
   }
+
+  const Metric metric;
 
  private:
   const ScanTask& task_;
@@ -89,10 +96,12 @@ void fingerprint_top_k(const FingerprintTopK& args, const plan::CpuPlan& plan,
   auto* heaps =
       plan.pieces == 1 ? reinterpret_cast<Rank*>(args.indices) : reinterpret_cast<Rank*>(workspace);
   const std::int64_t pitch = plan.pieces * args.k;
-  for_each_task(args.pairs, plan, parallel_for, [&](const ScanTask& task, std::int64_t piece) {
-    KeepBest sink(task, args.k, heaps + task.first_query * pitch + piece * args.k, pitch);
-    scan(task, sink);
-  });
+  for_each_task(args.pairs, plan, parallel_for,
+                [&](const ScanTask& task, std::int64_t piece, auto metric) {
+                  KeepBest sink(task, args.k, heaps + task.first_query * pitch + piece * args.k,
+                                pitch, metric);
+                  scan(task, sink);
+                });
   for_each_index(parallel_for, args.pairs.queries.count, [&](std::int64_t query) {
     Rank* ranks = heaps + query * pitch;
     std::partial_sort(ranks, ranks + args.k, ranks + pitch, kIsBetter);
@@ -104,17 +113,19 @@ void fingerprint_top_k(const FingerprintTopK& args, const plan::CpuPlan& plan,
 }
 
 // Gathers matches, so that threads seldom meet at the shared count.
+template <class Metric>
 class ListMatches {
  public:
-  ListMatches(const FingerprintsWithin& args, Threshold threshold, std::int64_t first_query)
-      : args_(args),
-        threshold_(threshold),
-        share_(least_share(threshold.score())),
+  ListMatches(const FingerprintsWithin& args, std::int64_t first_query, Metric metric)
+      : metric(metric),
+        args_(args),
+        threshold_(args),
+        share_(metric.least_share(threshold_.score())),
         first_query_(first_query) {}
 
   [[nodiscard]] float share(int /*query*/) const { return share_; }
 
-  void take(int query, std::int64_t target, BitCounts bits) {
+  void take(int query, std::int64_t target, typename Metric::Counts bits) {
     if (!threshold_.is_reached(bits) || is_own(args_.pairs, first_query_ + query, target)) return;
     found_[count_] = (first_query_ + query) * args_.pairs.targets.count + target;
     scores_[count_] = score_of(bits, static_cast<float>(args_.pairs.empty));
@@ -130,11 +141,13 @@ class ListMatches {
     count_ = 0;
   }
 
+  const Metric metric;
+
  private:
   static constexpr int kGathered = 256;
 
   const FingerprintsWithin& args_;
-  Threshold threshold_;
+  typename Metric::Threshold threshold_;
   float share_;
   std::int64_t first_query_;
   int count_ = 0;
@@ -144,13 +157,13 @@ class ListMatches {
 
 void fingerprints_within(const FingerprintsWithin& args, const plan::CpuPlan& plan,
                          ParallelFor parallel_for, std::byte* /*workspace*/) {
-  const Threshold threshold(args);
   *args.count = 0;
-  for_each_task(args.pairs, plan, parallel_for, [&](const ScanTask& task, std::int64_t /*piece*/) {
-    ListMatches sink(args, threshold, task.first_query);
-    scan(task, sink);
-    sink.flush();
-  });
+  for_each_task(args.pairs, plan, parallel_for,
+                [&](const ScanTask& task, std::int64_t /*piece*/, auto metric) {
+                  ListMatches sink(args, task.first_query, metric);
+                  scan(task, sink);
+                  sink.flush();
+                });
 }
 
 // Not every processor with AVX-512 has its popcount. The volatile keeps the kernel's instructions

@@ -1,6 +1,6 @@
 // Counts the common bits of a block of queries, which stays in L1, and a run of targets.
 //
-// A Sink has share(query in the block), a least_share() below which it wants no pair, and
+// A Sink has a metric; share(query in the block), a least_share() below which it wants no pair; and
 // take(query in the block, target, counts), which may raise that.
 #pragma once
 
@@ -88,11 +88,12 @@ void scan_pair_by_pair(const ScanTask& task, const QueryBits& of_queries, Sink& 
     const unsigned char* target = task.target(row);
     const int of_target = common_bits(target, target, bytes);
     for (int i = 0; i < task.queries; ++i) {
-      const float least = sink.share(i) * static_cast<float>(of_queries[i] + of_target);
+      const float least = sink.share(i) * (sink.metric.query_part(of_queries[i]) +
+                                           sink.metric.target_part(of_target));
       if (static_cast<float>(std::min(of_queries[i], of_target)) < least) continue;
       const int common = common_bits(task.query(i), target, bytes);
       if (static_cast<float>(common) >= least)
-        sink.take(i, row, bit_counts(common, of_queries[i], of_target));
+        sink.take(i, row, sink.metric.counts(common, of_queries[i], of_target));
     }
   }
 }
@@ -123,13 +124,18 @@ class QueryLanes {
 
   template <class Sink>
   void scan(Sink& sink) {
-    for (int lane = 0; lane < task_.queries; ++lane) shares_[lane] = sink.share(order_[lane]);
+    for (int lane = 0; lane < task_.queries; ++lane) {
+      shares_[lane] = sink.share(order_[lane]);
+      parts_[lane] = sink.metric.query_part(static_cast<int>(bits_[lane]));
+    }
     for (std::int64_t row = task_.first_target; row < task_.end_target; ++row) {
       const int of_target = take_target(task_.target(row));
       const __m512 as_floats = _mm512_set1_ps(static_cast<float>(of_target));
+      const __m512 part = _mm512_set1_ps(sink.metric.target_part(of_target));
       for (int first = 0; first < task_.queries; first += kLanes) {
         const __m512 of_queries = _mm512_loadu_ps(&bits_[first]);
-        const __m512 least = _mm512_loadu_ps(&shares_[first]) * (of_queries + as_floats);
+        const __m512 least =
+            _mm512_loadu_ps(&shares_[first]) * (_mm512_loadu_ps(&parts_[first]) + part);
         unsigned open = (1U << std::min(task_.queries - first, kLanes)) - 1;
         open &= _mm512_cmp_ps_mask(_mm512_min_ps(of_queries, as_floats), least, _CMP_GE_OQ);
         if (open == 0) continue;
@@ -138,8 +144,8 @@ class QueryLanes {
           const int in_vector = __builtin_ctz(open);
           const int lane = first + in_vector;
           sink.take(order_[lane], row,
-                    bit_counts(static_cast<int>(common[in_vector]), static_cast<int>(bits_[lane]),
-                               of_target));
+                    sink.metric.counts(static_cast<int>(common[in_vector]),
+                                       static_cast<int>(bits_[lane]), of_target));
           shares_[lane] = sink.share(order_[lane]);
         }
       }
@@ -188,6 +194,7 @@ class QueryLanes {
   int kept_ = 0;
   std::array<int, plan::kCpuMostQueries> order_ = {};
   std::array<float, plan::kCpuMostQueries> bits_ = {};
+  std::array<float, plan::kCpuMostQueries> parts_ = {};
   std::array<float, plan::kCpuMostQueries> shares_ = {};
   std::array<int, kMostKept> kept_words_;
   std::array<std::uint32_t, kMostKept> kept_places_;

@@ -10,7 +10,7 @@ namespace foldnorm::cuda {
 using plan::kGroupQueries;
 using plan::kWarp;
 
-// Rules out a pair in two instructions: common * gain - of_target >= least, all times 2^-60. The
+// Rules out a pair in two instructions: common * gain - target_part >= least, all times 2^-60. The
 // count is read as a denormal float, which needs no conversion.
 struct Filter {
   static constexpr float kUnit = 0x1p-60F;
@@ -18,10 +18,12 @@ struct Filter {
   float gain;
   float least;
 
-  static __device__ __forceinline__ Filter reaching(float score, int of_query) {
-    const float share = least_share(score);
+  template <class Metric>
+  static __device__ __forceinline__ Filter reaching(const Metric& metric, float score,
+                                                    int of_query) {
+    const float share = metric.least_share(score);
     if (share == 0) return {0, -INFINITY};
-    return {0x1p89F / share, static_cast<float>(of_query) * kUnit};
+    return {0x1p89F / share, metric.query_part(of_query) * kUnit};
   }
 };
 
@@ -74,8 +76,8 @@ class QueryBlock {
       if constexpr (Sink::kFilters) {
         const Rank bound = query < count ? sink.bound(first + query) : 0;
         bounds()[query] = bound;
-        filters()[query] =
-            query < count ? Filter::reaching(score_in(bound), own) : Filter{0, INFINITY};
+        filters()[query] = query < count ? Filter::reaching(sink.metric, score_in(bound), own)
+                                         : Filter{0, INFINITY};
       }
     }
     __syncthreads();

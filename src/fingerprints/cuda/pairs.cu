@@ -10,17 +10,19 @@ __device__ __forceinline__ int floats_into_pack(const float* at) {
   return static_cast<int>(reinterpret_cast<std::uintptr_t>(at) / sizeof(float) % kInPack);
 }
 
+template <class Metric>
 struct StoreScores {
   static constexpr bool kFilters = false;
   float* scores;
   unsigned targets;
   float empty;
+  Metric metric;
 
   [[nodiscard]] __device__ __forceinline__ float* row(unsigned query) const {
     return scores + std::uint64_t{targets} * query;
   }
 
-  __device__ __forceinline__ void take(const Pair& pair) const {
+  __device__ __forceinline__ void take(const Pair<Metric>& pair) const {
     const float score = score_of(pair.bits, empty);
     if (pair.exists) row(pair.query)[pair.target] = score;
   }
@@ -56,13 +58,13 @@ __device__ __forceinline__ void settle_with_engine() {
 
 // A block gathers a group's scores, and each warp writes a query's in one piece. Warps that
 // write their own tiles take twice as long if rows are not aligned.
-template <int kHeld>
+template <int kHeld, class Metric>
 __global__ void __launch_bounds__(plan::scan_threads(kHeld), 1)
     store_scores(const __grid_constant__ FingerprintPairs pairs,
                  const __grid_constant__ plan::Scan scan,
-                 const __grid_constant__ StoreScores sink) {
+                 const __grid_constant__ StoreScores<Metric> sink) {
   using Tile = TargetTile<kHeld>;
-  // Counts are read as denormals and all scaled alike, since a conversion takes longer.
+  // Tanimoto's counts are read as denormals and all scaled alike, since a conversion takes longer.
   constexpr float kFromDenormal = 0x1p127F;
   constexpr float kUnit = 0x1p-22F;
   constexpr unsigned kWarps = plan::scan_threads(kHeld) / kWarp;
@@ -97,15 +99,24 @@ __global__ void __launch_bounds__(plan::scan_threads(kHeld), 1)
         unrolled<4 * Tile::kEights>([&](int i) { body(i % 2, i / 4, i / 2 % 2); });
       };
       const int* of_queries = queries.bits() + group + lane / 4;
-      const float of_query[] = {static_cast<float>(of_queries[0]) * kUnit,
-                                static_cast<float>(of_queries[8]) * kUnit};
-      for_each_score([&](int half, int j, int i) {
-        const float both = __int_as_float(common[j][2 * half + i]) * kFromDenormal;
-        scores[half][j][i] = quotient(both, of_query[half] + of_targets[2 * j + i] - both);
-      });
-      if (has_empty) {
+      if constexpr (std::is_same_v<Metric, TanimotoMetric>) {
+        const float of_query[] = {static_cast<float>(of_queries[0]) * kUnit,
+                                  static_cast<float>(of_queries[8]) * kUnit};
         for_each_score([&](int half, int j, int i) {
-          if (of_query[half] + of_targets[2 * j + i] == 0) scores[half][j][i] = sink.empty;
+          const float both = __int_as_float(common[j][2 * half + i]) * kFromDenormal;
+          scores[half][j][i] = quotient(both, of_query[half] + of_targets[2 * j + i] - both);
+        });
+        if (has_empty) {
+          for_each_score([&](int half, int j, int i) {
+            if (of_query[half] + of_targets[2 * j + i] == 0) scores[half][j][i] = sink.empty;
+          });
+        }
+      } else {
+        for_each_score([&](int half, int j, int i) {
+          const auto of_target = static_cast<int>(of_targets[2 * j + i] * (1 / kUnit));
+          scores[half][j][i] =
+              score_of(sink.metric.counts(common[j][2 * half + i], of_queries[8 * half], of_target),
+                       sink.empty);
         });
       }
       float* own = table + lane / 4 * kPitch + shift + warp * Tile::kTargets + lane % 4 * 2;
@@ -131,17 +142,19 @@ __global__ void __launch_bounds__(plan::scan_threads(kHeld), 1)
   FOLDNORM_SM90_ASM("cp.async.bulk.wait_group 0;" :: : "memory");
 }
 
+template <class Metric>
 struct ListMatches {
   static constexpr bool kFilters = true;
   FingerprintsWithin args;
-  Threshold threshold;
+  typename Metric::Threshold threshold;
   float empty;
+  Metric metric;
 
   [[nodiscard]] __device__ __forceinline__ Rank bound(int /*query*/) const {
     return rank_of(threshold.score(), 0);
   }
 
-  __device__ __forceinline__ void take(const Pair& pair) const {
+  __device__ __forceinline__ void take(const Pair<Metric>& pair) const {
     const bool matches = pair.exists && threshold.is_reached(pair.bits) &&
                          !is_own(args.pairs, pair.query, pair.target);
     const auto place = place_in_list(reinterpret_cast<unsigned long long*>(args.count), matches);
@@ -156,12 +169,14 @@ struct ListMatches {
 template <>
 void run(const FingerprintScores& args, const plan::ScanPlan& plan, const Context& context,
          std::byte* /*workspace*/) {
-  const StoreScores sink = {args.scores, static_cast<unsigned>(args.pairs.targets.count),
-                            static_cast<float>(args.pairs.empty)};
-  if (!plan.scan.uses_mma) return launch_scan(args.pairs, plan.scan, sink, context);
-  with_index<plan::kChunkVariants>(plan.scan.variant, [&](auto variant) {
-    launch<store_scores<1 << decltype(variant)::value>>(scan_launch(plan.scan), context, args.pairs,
-                                                        plan.scan, sink);
+  with_metric(args.pairs, [&]<class Metric>(Metric metric) {
+    const StoreScores<Metric> sink = {args.scores, static_cast<unsigned>(args.pairs.targets.count),
+                                      static_cast<float>(args.pairs.empty), metric};
+    if (!plan.scan.uses_mma) return launch_scan(args.pairs, plan.scan, sink, context);
+    with_index<plan::kChunkVariants>(plan.scan.variant, [&](auto variant) {
+      launch<store_scores<1 << decltype(variant)::value, Metric>>(scan_launch(plan.scan), context,
+                                                                  args.pairs, plan.scan, sink);
+    });
   });
 }
 
@@ -169,8 +184,11 @@ template <>
 void run(const FingerprintsWithin& args, const plan::ScanPlan& plan, const Context& context,
          std::byte* /*workspace*/) {
   clear(args.count, sizeof(*args.count), context);
-  const ListMatches sink = {args, Threshold(args), static_cast<float>(args.pairs.empty)};
-  launch_scan(args.pairs, plan.scan, sink, context);
+  with_metric(args.pairs, [&]<class Metric>(Metric metric) {
+    const ListMatches<Metric> sink = {args, typename Metric::Threshold(args),
+                                      static_cast<float>(args.pairs.empty), metric};
+    launch_scan(args.pairs, plan.scan, sink, context);
+  });
 }
 
 }  // namespace foldnorm::cuda

@@ -1,34 +1,36 @@
 // Counts the common bits of queries and targets, and hands them to a sink. fingerprints/plan/plan.h
 // has the terms. After the queries are loaded, no warp waits for another.
 //
-// A Sink has kFilters; bound(query), which gives the Rank that a pair needs if it filters; and
-// take(pair), which a whole warp calls with one query and a target in each lane.
+// A Sink has a metric; kFilters; bound(query), which gives the Rank that a pair needs if it
+// filters; and take(pair), which a whole warp calls with one query and a target in each lane.
 #pragma once
 
 #include "fingerprints/cuda/operands.cuh"
 
 namespace foldnorm::cuda {
 
+template <class Metric>
 struct Pair {
   int query;
   int target;
   int position;  // of the target in the sample
   bool exists;
-  BitCounts bits;
+  typename Metric::Counts bits;
   Rank bound;
 };
 
 // Calls take(query, common bits with this lane's target) for the queries that may have a result.
-template <int kHeld, class Take>
+template <int kHeld, class Metric, class Take>
 __device__ __forceinline__ void meet_by_mma(const TargetTile<kHeld>& tile,
-                                            const QueryBlock& queries, [[maybe_unused]] Take take) {
+                                            const QueryBlock& queries, const Metric& metric,
+                                            [[maybe_unused]] Take take) {
   constexpr int kEights = TargetTile<kHeld>::kEights;
   constexpr int kPitch = plan::table_pitch(kHeld);
   const int lane = threadIdx.x % kWarp;
   int* table = queries.end() + threadIdx.x / kWarp * kGroupQueries * kPitch;
   float lowered[kEights][2];
   unrolled<2 * kEights>([&](int i) {
-    const float own = static_cast<float>(tile.bits) * -Filter::kUnit;
+    const float own = metric.target_part(tile.bits) * -Filter::kUnit;
     lowered[i / 2][i % 2] = __shfl_sync(kWholeWarp, own, i / 2 * 8 + lane % 4 * 2 + i % 2);
   });
 
@@ -78,12 +80,12 @@ __global__ void __launch_bounds__(plan::scan_threads(kHeld), 1)
        first < scan.sample_size; first += gridDim.y * kWarps * kTargets) {
     const TargetTile<kHeld> tile(pairs, scan, first);
     const auto take = [&](int query, int common) {
-      sink.take(Pair{queries.first + query, tile.target, tile.position, tile.exists,
-                     bit_counts(common, queries.bits()[query], tile.bits),
-                     Sink::kFilters ? queries.bounds()[query] : 0});
+      sink.take({queries.first + query, tile.target, tile.position, tile.exists,
+                 sink.metric.counts(common, queries.bits()[query], tile.bits),
+                 Sink::kFilters ? queries.bounds()[query] : 0});
     };
     if constexpr (kUsesMma) {
-      meet_by_mma(tile, queries, take);
+      meet_by_mma(tile, queries, sink.metric, take);
     } else {
 #pragma unroll 1
       for (int query = 0; query < queries.count; ++query)

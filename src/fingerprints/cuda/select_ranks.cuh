@@ -1,4 +1,6 @@
 // A block finds and sorts the highest of a list of distinct ranks.
+//
+// `Owner` gives each kernel shared variables of its own, whose addresses are then constants.
 #pragma once
 
 #include "fingerprints/cuda/loads.cuh"
@@ -6,6 +8,7 @@
 namespace foldnorm::cuda {
 
 // A rank that at least k and at most `room` of the list reach. It is built a byte at a time.
+template <class Owner>
 __device__ inline Rank rank_near_kth(const Rank* ranks, unsigned count, unsigned k, unsigned room) {
   constexpr int kDigits = 256;
   constexpr int kInLane = kDigits / plan::kWarp;
@@ -69,10 +72,11 @@ __device__ inline void sort_falling(Rank* ranks, unsigned count) {
 
 // Leaves the k highest at the start of `best`, with zeros if there are fewer. `room` is the size of
 // `best`: a power of two, k or more.
+template <class Owner>
 __device__ inline void select_ranks(const Rank* ranks, unsigned count, unsigned k, Rank* best,
                                     unsigned room) {
   __shared__ unsigned taken;
-  const Rank least = count > room ? rank_near_kth(ranks, count, k, room) : 0;
+  const Rank least = count > room ? rank_near_kth<Owner>(ranks, count, k, room) : 0;
   if (threadIdx.x == 0) taken = 0;
   __syncthreads();
 #pragma unroll 4
