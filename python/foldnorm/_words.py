@@ -52,8 +52,8 @@ def refuse_counts(operands: dict[str, Tensor]) -> None:
         name = next(name for name in largest if largest[name] == most)
         raise ValueError(
             f"foldnorm: {name} holds counts from 0 to {most}, and not packed words. Search "
-            "which features are present with fingerprints.pack(x != 0), or score the counts as "
-            "vectors with foldnorm.pairwise_tanimoto. If they are words, pass their uint8 view"
+            "which features are present with fingerprints.pack(x != 0), or score the counts with "
+            "pairwise_counts or top_k_counts. If they are words, pass their uint8 view"
         )
 
 

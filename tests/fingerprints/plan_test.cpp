@@ -49,8 +49,25 @@ TEST(FingerprintPlan, EveryProblemGetsAValidOne) {
 TEST(Fingerprints, TheFilterKeepsEveryPairThatReachesItsScore) {
   for (int either = 1; either <= 8 * kMaxFingerprintBytes; either += 1 + either / 500) {
     for (int common = 0; common <= either; ++common) {
-      const float share = least_share(score_of({common, either}, 0));
+      const float share = TanimotoMetric::least_share(score_of(BitCounts{common, either}, 0));
       ASSERT_GE(static_cast<float>(common), share * static_cast<float>(common + either));
+    }
+  }
+}
+
+TEST(Fingerprints, TverskysFilterDoesToo) {
+  const auto next = [](int bits) { return bits + 1 + bits / 3; };
+  for (const BitWeights weights : {BitWeights{2, 1, 1}, BitWeights{10, 7, 3}, BitWeights{1, 1, 0},
+                                   BitWeights{1, 0, 1e-6}, BitWeights{1, 1e6, 0.3}}) {
+    const TverskyMetric metric(weights);
+    for (int query = 0; query <= 8 * kMaxFingerprintBytes; query = next(query)) {
+      for (int target = 0; target <= 8 * kMaxFingerprintBytes; target = next(target)) {
+        for (int common = 0; common <= std::min(query, target); ++common) {
+          const float share = metric.least_share(score_of(metric.counts(common, query, target), 1));
+          ASSERT_GE(static_cast<float>(common),
+                    share * (metric.query_part(query) + metric.target_part(target)));
+        }
+      }
     }
   }
 }

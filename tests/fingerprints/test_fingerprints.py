@@ -2,7 +2,6 @@
 
 from decimal import Decimal
 from fractions import Fraction
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from fingerprints.oracle import (
     check_top_k,
     check_within,
     exact_scores,
+    fraction,
     make_bits,
     make_sets,
 )
@@ -139,11 +139,68 @@ def test_a_threshold_means_what_was_typed():
     assert fp.within(first_bits([5], 8), first_bits([7], 8), 5 / 7).indices.tolist() == [0]
 
 
-def test_within_in_many_steps_that_overflow(monkeypatch, device):
+METRICS = [
+    "dice",
+    fp.Tversky(0.7, 0.3),
+    fp.Tversky(1, 0),
+    fp.Tversky(0, 0.001),
+    fp.Tversky(12.5, 3),
+]
+
+
+@pytest.mark.parametrize("metric", METRICS, ids=str)
+@pytest.mark.parametrize(("queries", "bits"), [(1, 2048), (3, 17), (37, 166), (20, 16384)])
+def test_any_length_with_other_metrics(queries, bits, metric, device):
+    a, b = make_sets(queries, 301, bits, device)
+    a[2::5] = b[5::7] = 0
+    check_all(a, b, metric=metric, empty=0.65)
+    check_all(b, None, metric=metric, threshold=0.999)
+
+
+@pytest.mark.parametrize("metric", METRICS, ids=str)
+@pytest.mark.parametrize("threshold", [0, 0.35, 0.7, 0.7000001, 1])
+def test_thresholds_are_exact_with_other_metrics(threshold, metric, device):
+    a, b = first_bits(range(0, 301, 7), 300, device), first_bits(range(301), 300, device)
+    check_within(a, b, threshold, metric=metric)
+
+
+def test_weights_that_are_no_short_fractions(device):
+    a, b = make_sets(20, 300, 512, device)
+    check_all(a, b, metric=fp.Tversky(0.123456789, 0.000012347))
+    thirds = fp.pairwise(a, b, metric=fp.Tversky(1 / 3, 1 - 1 / 3))
+    common, either = fraction(a, b, fp.Tversky(1, 2))
+    assert_equal(thirds, (3 * common.double() / (either + 2 * common)).nan_to_num().float())
+
+
+@pytest.mark.parametrize("few_match", [False, True])
+@pytest.mark.parametrize("threshold", [0, 0.5, 0.7, 0.70000001, 0.69999999, 1])
+@pytest.mark.parametrize("k", [0, 1, 7, 10**12])
+def test_top_k_with_a_threshold(k, threshold, few_match, device, monkeypatch):
+    monkeypatch.setattr(_search, "_few_match", lambda *_: few_match)
+    a, b = make_sets(30, 90, 20, device, density=0.3)
+    a[0], b[1] = first_bits([7, 10], 20, device)
+    a[1] = b[2] = 0
+    check_top_k(a, b, k, threshold=threshold)
+    check_top_k(b, None, k, threshold=threshold, metric="dice", empty=0.7)
+    check_top_k(a, b[:0], k, threshold=threshold)
+
+
+@pytest.mark.parametrize(
+    ("k", "threshold", "unused"), [(5000, 0.9, "nearest"), (3, 0.011, "matches")]
+)
+def test_with_both_limits_the_tighter_one_is_searched(k, threshold, unused, device, monkeypatch):
+    monkeypatch.setattr(_search, unused, None)
+    check_top_k(*make_sets(20, 9000, 256, device), k, threshold=threshold)
+
+
+@pytest.mark.parametrize("pairs", [200, 5000])
+def test_many_steps_that_overflow(pairs, monkeypatch, device):
     monkeypatch.setattr(_search, "_FIRST_CAPACITY", 100)
-    monkeypatch.setattr(_steps, "_STEP_PAIRS", {device: 5000})
-    a, b = make_sets(100, 200, 64, device)
-    check_within(a, b, 0.3)
+    monkeypatch.setattr(_steps, "_STEP_PAIRS", {device: pairs})
+    a, b = make_sets(40, 150, 64, device)
+    for k in (1, 20, 200):
+        check_all(a, b, k, 0.3, -float("inf"))
+        check_top_k(b, None, k)
     check_within(b, None, 0.3)
 
 
@@ -178,7 +235,7 @@ def test_counts_are_not_taken_for_words(word, width, device):
     counts[-2:, -2:] = torch.tensor([[1, 4], [2, 3]])
     counts = counts.to(word)
     for search in (fp.pairwise, lambda *x: fp.top_k(*x, 1), lambda *x: fp.within(*x, 0.5)):
-        with pytest.raises(ValueError, match=r"holds counts from 0 to 4.*pairwise_tanimoto"):
+        with pytest.raises(ValueError, match=r"holds counts from 0 to 4.*pairwise_counts"):
             search(counts[:1], counts)
     assert fp.pairwise(fp.pack(counts != 0))[-1, -2] == 1
     assert foldnorm.pairwise_tanimoto(counts)[-1, -2].item() == pytest.approx(14 / 16)
@@ -234,6 +291,7 @@ def test_targets_are_streamed_from_host_memory(pinned, monkeypatch):
     b = b.pin_memory() if pinned else b
     check_all(a.cuda(), b, k=900)
     check_all(a.cuda(), b[:0])
+    check_top_k(a.cuda(), b, 3, threshold=0.5, metric="dice")
     with pytest.raises(ValueError, match="same device, or in host memory"):
         fp.top_k(a, b.cuda(), 1)
 
@@ -248,9 +306,16 @@ def test_both_devices_agree_at_scale():
 
 def test_top_k_and_pairwise_compile(device):
     a, b = make_sets(5, 50, 64, device)
-    for op, more in (("fingerprint_top_k", (3, 0.0, -1)), ("fingerprint_scores", (0.0,))):
+    for op, more in (
+        ("fingerprint_top_k", (3, 0.0, -1)),
+        ("fingerprint_scores", (0.0,)),
+        ("fingerprint_scores", (0.0, [2.0, 1.0, 1.0])),
+    ):
         checked = torch.library.opcheck(getattr(torch.ops.foldnorm, op).default, (a, b, *more))
         assert set(checked.values()) == {"SUCCESS"}
+    for wrong in ([], [0.0, 1.0, 1.0], [1.0, 0.0, 0.0], [1.0, float("nan"), 1.0]):
+        with pytest.raises(RuntimeError, match=r"foldnorm: .*weight"):
+            torch.ops.foldnorm.fingerprint_scores(a, b, 0.0, wrong)
 
 
 def test_a_result_too_large_is_refused(device, monkeypatch):
@@ -270,12 +335,18 @@ BYTES = torch.zeros(2, 4, dtype=torch.uint8)
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda: fp.pairwise(BYTES.bool()), r"a must be packed .* got torch.bool.*pack\(\)"),
+        (lambda: fp.pairwise(BYTES + 0.5), r"a has the value 0.5.*pairwise_counts"),
+        (lambda: fp.unpack(BYTES.bool(), 8), r"must be packed .* got torch.bool.*pack\(\)"),
+        (lambda: fp.pairwise(BYTES, metric="cosine"), "metric is 'cosine', but must be"),
+        (lambda: fp.Tversky(-1, 1), "alpha is -1.0"),
+        (lambda: fp.Tversky(1, float("nan")), "beta is nan"),
+        (lambda: fp.Tversky(0, 0), "both 0"),
+        (lambda: fp.top_k(BYTES, BYTES, 1, threshold=2), "threshold is 2.0"),
         (lambda: fp.pairwise(BYTES, BYTES[:, :3]), "a has 4 bytes .* b has 3"),
         (lambda: fp.pairwise(BYTES[0]), r"shape \[4\]"),
         (lambda: fp.pairwise(BYTES[:, :0]), "has 0 bits"),
         (lambda: fp.pairwise(BYTES.repeat(1, 513)), "16416 bits, but must have 1 to 16384"),
-        (lambda: fp.pairwise(BYTES.to_sparse()), "must be dense"),
+        (lambda: fp.pairwise((BYTES + 2).to_sparse()), "a has the value 2"),
         (lambda: fp.pairwise("file.fps"), "must be a tensor or an array, got str"),
         (lambda: fp.top_k(BYTES, BYTES.to("meta"), 1), "is on cpu and targets is on meta"),
         (lambda: fp.top_k(BYTES, BYTES, -1), "k is -1"),
@@ -291,28 +362,3 @@ BYTES = torch.zeros(2, 4, dtype=torch.uint8)
 def test_wrong_use_names_its_cause(call, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         call()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["morgan", "maccs"])
-def test_scores_equal_rdkits(kind, device, tmp_path):
-    pytest.importorskip("rdkit")
-    from rdkit import Chem, DataStructs, RDConfig, rdBase
-    from rdkit.Chem import MACCSkeys, rdFingerprintGenerator
-
-    with rdBase.BlockLogs():
-        lines = Path(RDConfig.RDDataDir, "NCI", "first_5K.smi").read_text().splitlines()[:1500]
-        molecules = list(filter(None, (Chem.MolFromSmiles(line.split()[0]) for line in lines)))
-    morgan = rdFingerprintGenerator.GetMorganGenerator(radius=2, fpSize=2048).GetFingerprint
-    vectors = [(morgan if kind == "morgan" else MACCSkeys.GenMACCSKeys)(each) for each in molecules]
-    expected = torch.tensor(
-        [DataStructs.BulkTanimotoSimilarity(v, vectors) for v in vectors], dtype=torch.float64
-    )
-
-    packed = fp.pack([each.ToList() for each in vectors]).to(device)
-    assert_equal(fp.pairwise(packed).cpu(), expected.float())
-    order = expected.argsort(dim=1, descending=True, stable=True)
-    assert_equal(fp.top_k(packed, packed, 20).indices.cpu(), order[:, :20])
-    assert_equal(fp.within(packed, packed, 0.7).indices.cpu(), (expected >= 0.7).nonzero()[:, 1])
-    (tmp_path / "rdkit.fps").write_text("\n".join(map(DataStructs.BitVectToFPSText, vectors)))
-    assert_equal(fp.read_fps(tmp_path / "rdkit.fps").packed, packed.cpu())

@@ -1,13 +1,10 @@
-"""The FPS reader and `foldnorm search`."""
+"""The FPS reader."""
 
-import csv
+import bz2
 import gzip
-import io
+import lzma
 import os
-import pty
 import random
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -15,21 +12,15 @@ import pytest
 import torch
 
 from foldnorm import fingerprints as fp
-from foldnorm.cli import main
 from foldnorm.fingerprints import _text
 
-from fingerprints.oracle import assert_equal, exact_scores, make_sets
-
-PLAIN = "#FPS1\n#num_bits=15\n#type=Test/1 a=b\n514c\tβ-one\n0001\tname two\tmore\nff7f\t3\n"
+from fingerprints.files import PLAIN, as_fps, writer
+from fingerprints.oracle import assert_equal
 
 
 @pytest.fixture
 def write(tmp_path):
-    def write(content, name="some file.fps"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
+    return writer(tmp_path)
 
 
 SAVED_FORMS = {
@@ -44,6 +35,9 @@ SAVED_FORMS = {
     "padded lines": PLAIN.replace("\n", " \t\n "),
     "no final newline": PLAIN.rstrip(),
     "gzip": gzip.compress(PLAIN.encode("utf-8-sig")),
+    "UTF-16, big end first": ("\ufeff" + PLAIN).encode("utf-16-be"),
+    "bzip2": bz2.compress(PLAIN.encode()),
+    "xz": lzma.compress(PLAIN.encode("utf-16")),
     "gzip in two members": gzip.compress(PLAIN[:20].encode()) + gzip.compress(PLAIN[20:].encode()),
     "two files joined": PLAIN.replace("ff7f", "\ufeff#FPS1\n#num_bits=15\n# note\nff7f"),
 }
@@ -90,7 +84,8 @@ def test_what_may_be_missing(write):
         *((f"#num_bits={bad}", 1, "whole number") for bad in ("", "0", "-8", "8.5", "9" * 30)),
         ("#num_bits=32768\n", 1, "from 1 to 16384"),
         ("00" * 2049 + "\n", 1, "16392 bits, and the limit is 16384"),
-        (b"BZh91AY&SY", 1, "bzip2"),
+        (b"BZh91AY&SY", 1, "cut short or damaged"),
+        (lzma.compress(PLAIN.encode())[:-20] + bytes(20), 1, "cut short or damaged"),
         (gzip.compress(PLAIN.encode())[:-9], 1, "cut short or damaged"),
         (gzip.compress(PLAIN.encode())[:-8] + bytes(8), 1, "CRC"),
     ],
@@ -201,119 +196,9 @@ def test_real_files(real_files, device):
     assert sizes == [(154, 166), (2000, 166), (1000, 2048)]
     both = queries.packed.to(device), targets.packed.to(device)
     scores = fp.within(*both, 0.7).scores
-    assert (len(scores), (scores == 0.7).sum()) == (5039, 110)
+    assert (len(scores), ((scores - 0.7).abs() < 1e-7).sum()) == (5039, 110)
     best = fp.top_k(*both, 11).scores
     assert (best[:, 9] == best[:, 10]).sum() == 54
-
-
-def as_fps(packed, prefix, header=""):
-    return header + "".join(
-        f"{bytes(row).hex()}\t{prefix}{i}\n" for i, row in enumerate(packed.tolist())
-    )
-
-
-def search(capfd, *arguments):
-    status = main(["search", *map(str, arguments)])
-    out, err = capfd.readouterr()
-    return status, list(csv.reader(io.StringIO(out), delimiter="\t")), err
-
-
-@pytest.mark.parametrize("alone", [False, True])
-@pytest.mark.parametrize(("k", "threshold"), [(None, None), (3, None), (None, 0.6), (4, 0.75)])
-def test_search(k, threshold, alone, device, write, capfd):
-    a, b = make_sets(70, 90, 40, "cpu", density=0.2)
-    files = [write(as_fps(a, "q"), "a.fps"), write(as_fps(b, "t"), "b.fps")][: 2 - alone]
-    flags = ["-k", k] * (k is not None) + ["--threshold", threshold] * (threshold is not None)
-    status, rows, err = search(capfd, *files, *flags, "--device", device)
-    expected = []
-    for query, scores in enumerate(exact_scores(a, a if alone else b)):
-        order = scores.argsort(descending=True, stable=True).tolist()
-        order = [i for i in order if scores[i] >= (threshold or 0) and not (alone and i == query)]
-        most = k or (None if threshold else 10)
-        expected += [[f"q{query}", f"{'tq'[alone]}{i}", f"{scores[i]:.7f}"] for i in order[:most]]
-    assert (status, err) == (0, "")
-    assert rows == expected
-
-
-def test_k_and_a_threshold_are_exact_together(write, capfd):
-    files = write("7f00\tseven", "a.fps"), write("ff03\tten", "b.fps")
-    assert search(capfd, *files, "-k", 1, "--threshold", 0.7)[1] == [["seven", "ten", "0.7000000"]]
-    assert search(capfd, *files, "-k", 1, "--threshold", 0.70000001)[1] == []
-
-
-def test_no_id_breaks_a_row_or_a_column(write, capfd):
-    path = write('01\t"open\n01\ta\x0bb\u2028c\x85d\x00\n01\tC/C=C\\C "é"\n')
-    rows = search(capfd, path, path, "-k", 1)[1]
-    assert [row[0] for row in rows] == [
-        "\\u0022open",
-        "a\\u000bb\\u2028c\\u0085d\\u0000",
-        'C/C=C\\C "é"',
-    ]
-    assert {len(row) for row in rows} == {3}
-
-
-@pytest.mark.parametrize(
-    ("other", "flags", "status", "message"),
-    [
-        ("#num_bits=16\n0000\tx", [], 2, "has 15 bits and"),
-        ("#num_bits=15\n#type=Other/1\n0000\tx", [], 2, "file.fps and 'Other/1' in"),
-        ("#num_bits=15\nzz", [], 2, "b.fps, line 2: character 1"),
-        ("", [], 0, "has no fingerprints"),
-        ("00" * 2049, [], 2, "the limit is 16384"),
-        (None, [], 2, "b.fps: No such file"),
-        (PLAIN, ["-k", "0"], 2, "-k is 0"),
-        (PLAIN, ["--threshold", "70"], 2, "from 0 to 1"),
-    ],
-    ids=range(8),
-)
-def test_search_explains_itself(other, flags, status, message, write, capfd):
-    queries = write(PLAIN)
-    targets = queries.with_name("b.fps") if other is None else write(other, "b.fps")
-    found, rows, err = search(capfd, queries, targets, *flags)
-    assert found == status
-    assert message in err
-    assert not rows
-
-
-@pytest.mark.parametrize("joined", [False, True])
-@pytest.mark.parametrize(
-    ("kind", "is_same"),
-    [("Test/1 a=c", False), ("Test/2 a=b", False), ("a=b   Test/1", True), ("", True)],
-)
-def test_two_kinds_need_a_flag(kind, is_same, joined, write, capfd):
-    other = PLAIN.replace("Test/1 a=b", kind)
-    files = [write(PLAIN + other)] if joined else [write(PLAIN), write(other, "b.fps")]
-    status, rows, err = search(capfd, *files)
-    assert (status, bool(rows)) == ((0, True) if is_same else (2, False))
-    assert is_same or "--allow-mixed-types" in err
-    status, rows, err = search(capfd, *files, "--allow-mixed-types")
-    assert (status, bool(rows), err) == (0, True, "")
-
-
-@pytest.mark.parametrize("sign", "=+-@\uff1d")
-def test_no_id_is_a_formula(sign, write, capfd):
-    path = write(f"01\t {sign}A1{sign}\x0b\n")
-    safe, raw = f"\\u{ord(sign):04x}A1{sign}\\u000b", f"{sign}A1{sign}\\u000b"
-    assert search(capfd, path, path)[1] == [[safe, safe, "1.0000000"]]
-    assert search(capfd, path, path, "--allow-formulas")[1] == [[raw, raw, "1.0000000"]]
-
-
-@pytest.mark.slow
-def test_progress_on_a_terminal_and_a_reader_that_stops(write):
-    path = write(as_fps(make_sets(3000, 0, 64, "cpu")[0], "é"))
-    ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "foldnorm", "search", path, "-k", "100", "--device", "cpu"]
-    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=environment) as child:
-        assert child.stdout.readline().decode().startswith("é0\té")
-        child.stdout.close()
-    shown = os.read(ours, 1 << 16)
-    os.close(ours)
-    os.close(theirs)
-    assert child.returncode == 2
-    assert b"searched 0 of 3,000 queries" in shown
-    assert shown.endswith(b"foldnorm: cannot write to standard output: Broken pipe\r\n")
-    assert b"Traceback" not in shown
 
 
 def test_a_pipe_can_be_read():

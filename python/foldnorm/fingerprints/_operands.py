@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from foldnorm._words import WORD_DTYPES, has_values, refuse_counts
-from foldnorm.fingerprints._forms import MAX_BITS, Bits, check_length, form_of
+from foldnorm.fingerprints._forms import Bits, check_length, form_of
 from foldnorm.fingerprints._morgan import Morgan
 from foldnorm.fingerprints._packing import as_bytes, packed_bits
 
@@ -57,9 +57,11 @@ def as_bits(given: dict[str, Any]) -> dict[str, Bits]:
         else:
             sets[name] = packed_bits(name, form)
     refuse_counts(integers)
-    packed = [each.packed for each in sets.values()]
-    tensors = [name for name, value in given.items() if isinstance(value, Tensor)]
-    loose = _loose_bits(integers, packed, tensors)
+    # A tensor of uint8 is always packed, so that no search has to wait for its values.
+    for name in [*integers]:
+        if isinstance(given[name], Tensor) and given[name].dtype == torch.uint8:
+            sets[name] = Bits(integers.pop(name))
+    loose = _loose_bits(integers, [each.packed for each in sets.values()])
     for name, each in integers.items():
         sets[name] = packed_bits(name, each) if name in loose else Bits(as_bytes(name, each))
     for name, each in sets.items():
@@ -68,27 +70,14 @@ def as_bits(given: dict[str, Any]) -> dict[str, Bits]:
     return {name: sets[name] for name in given}
 
 
-def _loose_bits(integers: dict[str, Tensor], packed: list[Tensor], tensors: list[str]) -> list[str]:
-    """Those that hold one bit in each element, though their dtype could be packed.
-
-    A tensor of uint8 never does.
-    """
+def _loose_bits(integers: dict[str, Tensor], packed: list[Tensor]) -> list[str]:
+    """Those that hold one bit in each element, though their dtype could be packed."""
     every = [*integers.values(), *packed]
+    widest = max([each.shape[1] for each in every])
+    loose = [n for n, each in integers.items() if each.shape[1] == widest and _is_binary(each)]
+    # Beside a packed operand of its own size, it is packed too, and merely has few bits set.
     sizes = [each.shape[1] * each.dtype.itemsize for each in every]
-    fit_as_packed = min(sizes) == max(sizes) <= MAX_BITS // 8
-    # Operands that fit score the same either way, so packing them only saves time. A tensor is
-    # then left alone, since a look at its values would wait for the GPU.
-    if fit_as_packed and (tensors or packed):
-        return []
-    widest = max(each.shape[1] for each in every)
-    loose = [
-        name
-        for name, each in integers.items()
-        if each.shape[1] == widest
-        and not (name in tensors and each.dtype == torch.uint8)
-        and _is_binary(each)
-    ]
-    return [] if fit_as_packed and len(loose) < len(every) else loose
+    return [] if min(sizes) == max(sizes) and len(loose) < len(every) else loose
 
 
 def _is_binary(values: Tensor) -> bool:
