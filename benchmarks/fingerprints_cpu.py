@@ -10,6 +10,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ import torch
 from FPSim2 import FPSim2Engine
 from FPSim2.io import create_db_file
 from rdkit import Chem, DataStructs, RDConfig, rdBase
+from tabulate import tabulate
 
 from foldnorm import fingerprints as fp
 
@@ -43,34 +45,51 @@ def _seconds(call: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def _searches(engine: Any, packed: torch.Tensor, threads: int) -> None:
+def _searches(engine: Any, packed: torch.Tensor, threads: int) -> Iterator[list[object]]:
     torch.set_num_threads(threads)
-    vectors = [DataStructs.CreateFromFPSText(bytes(row).hex()) for row in packed.numpy()]
+    vectors = [DataStructs.CreateFromBinaryText(bytes(row)) for row in packed.numpy()]
     chosen = random.Random(1).sample(range(len(packed)), QUERIES)
     queries, theirs = packed[chosen], [vectors[i] for i in chosen]
     bulk = (
         _seconds(lambda: [DataStructs.BulkTanimotoSimilarity(v, vectors) for v in theirs[:8]]) / 8
     )
-    cases: list[tuple[str, Any, float, Callable[[Any], Any]]] = [
-        ("top 10", fp.top_k, 10, lambda v: engine.top_k(v, 10, 0.0, n_workers=threads)),
+    best = partial(engine.top_k, n_workers=threads)
+    similar = partial(engine.similarity, n_workers=threads)
+    cases: list[tuple[str, dict[str, Any], Any]] = [
+        ("top 10", {"k": 10}, partial(best, k=10, threshold=0.0)),
+        (
+            "top 10, Dice",
+            {"k": 10, "metric": "dice"},
+            partial(best, k=10, threshold=0.0, metric="dice"),
+        ),
         *(
-            (f"within {t}", fp.within, t, lambda v, t=t: engine.similarity(v, t, n_workers=threads))
+            (f"within {t}", {"threshold": t}, partial(similar, threshold=t))
             for t in (0.4, 0.7, 0.9)
         ),
+        (
+            "within 0.7, Tversky",
+            {"threshold": 0.7, "metric": fp.Tversky(0.75, 0.25)},
+            partial(engine.tversky, threshold=0.7, a=0.75, b=0.25, n_workers=threads),
+        ),
+        (
+            "top 10,000 within 0.7",
+            {"k": 10_000, "threshold": 0.7},
+            partial(best, k=10_000, threshold=0.7),
+        ),
     ]
-    for name, search, limit, peer in cases:
-        ours, other = search(queries[:1], packed, limit).scores.flatten(), peer(theirs[0])["coeff"]
+    library = fp.Library(packed)
+    for name, options, peer in cases:
+        search = partial(library.search, **options)
+        ours, other = search(queries[:1]).scores, peer(theirs[0])["coeff"]
         assert numpy.allclose(numpy.sort(ours.numpy()), numpy.sort(other)), name
-        calls: list[Callable[[], object]] = [
-            lambda s=search, x=limit: s(queries, packed, x),  # type: ignore[misc]
-            lambda s=search, x=limit: [s(each[None], packed, x) for each in queries],  # type: ignore[misc]
-            lambda p=peer: [p(each) for each in theirs],  # type: ignore[misc]
-        ]
-        times = [*(_seconds(call) / QUERIES for call in calls), bulk]
-        print(
-            f"| {name} | {threads} | " + " | ".join(f"{t * 1e3:.3g}" for t in times) + " |",
-            flush=True,
-        )
+        calls = [(search, [queries]), (search, list(queries[:, None])), (peer, theirs)]
+        times = [_seconds(partial(_on_each, *call)) / QUERIES for call in calls]
+        yield [name, threads, *(each * 1e3 for each in (*times, bulk))]
+
+
+def _on_each(call: Callable[[Any], object], arguments: list[Any]) -> None:
+    for each in arguments:
+        call(each)
 
 
 def _reader(packed: torch.Tensor, folder: Path) -> None:
@@ -100,10 +119,10 @@ def main() -> None:
         words = engine.fps[numpy.argsort(engine.fps[:, 0]), 1:-1].astype(">u8")
         packed = fp.pack(numpy.unpackbits(numpy.ascontiguousarray(words).view(numpy.uint8), 1))
         print(f"{len(packed):,} Morgan fingerprints of 2048 bits, in ms for each query:")
-        print(f"| search | threads | foldnorm, {QUERIES} at once | one by one | FPSim2 | RDKit |")
-        print("|---|--:|--:|--:|--:|--:|")
-        for threads in sorted({1, torch.get_num_threads()}):
-            _searches(engine, packed, threads)
+        counts = sorted({1, torch.get_num_threads()})
+        rows = [row for threads in counts for row in _searches(engine, packed, threads)]
+        headers = ["search", "threads", f"{QUERIES} at once", "one by one", "FPSim2", "RDKit"]
+        print(tabulate(rows, headers, "pipe", floatfmt=".3g"))
         _reader(packed, Path(folder))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from tabulate import tabulate
 from torch import Tensor
 
 from foldnorm import _binding
@@ -61,12 +62,6 @@ def _peer(a: Tensor, b: Tensor, k: int | None) -> float:
     return milliseconds(scores if k is None else lambda: scores().topk(k), 2)
 
 
-def _row(name: str, call: Callable[[], object], floor: float, peer: float | None = None) -> None:
-    took = milliseconds(call, 20 if floor < 0.5 else 5)
-    shown = "" if peer is None else f"{peer:.3g}"
-    print(f"| {name} | {floor:.3g} | {took:.3g} | {took / floor:.2f} | {shown} |", flush=True)
-
-
 def _search_floor(queries: int, targets: Tensor) -> float:
     reading = milliseconds(partial(_binding.load().move_bytes, targets, None), 20)
     return max(reading, queries * targets.numel() / 256 / MMA_PAIRS_IN_SECOND * 1e3)
@@ -83,18 +78,24 @@ def main() -> None:
     timing.warm_up(targets.device)
     density = fp.unpack(queries, 2048).float().mean()
     print(f"On {torch.cuda.get_device_name()}, with {density:.1%} of 2048 bits set, in ms:")
-    print("| case | floor | foldnorm | x floor | PyTorch |\n|---|--:|--:|--:|--:|")
+    rows: list[list[object]] = []
+
+    def add_row(
+        name: str, call: Callable[[], object], floor: float, peer: float | None = None
+    ) -> None:
+        took = milliseconds(call, 20 if floor < 0.5 else 5)
+        rows.append([name, floor, took, took / floor, peer])
 
     def all_pairs(count: int, compared: bool) -> None:
         a, b = queries[:count], targets[:count]
         floor = milliseconds(partial(torch.empty(count, count, device="cuda").fill_, 1))
         other = peer(a, b, None) if compared else None
-        _row(f"all pairs, {count} x {count}", partial(fp.pairwise, a, b), floor, other)
+        add_row(f"all pairs, {count} x {count}", partial(fp.pairwise, a, b), floor, other)
 
     def top(k: int, some: Tensor, among: Tensor, note: str = "", compared: bool = False) -> None:
         name = f"top {k}, {len(some)} x {len(among) / 1e6:g} M{note}"
         other = peer(some, among, k) if compared else None
-        _row(name, partial(fp.top_k, some, among, k), _search_floor(len(some), among), other)
+        add_row(name, partial(fp.top_k, some, among, k), _search_floor(len(some), among), other)
 
     all_pairs(32768, True)
     for count in (1, 1024):
@@ -106,7 +107,20 @@ def main() -> None:
         top(k, queries[:count], targets)
     some = queries[:1024]
     floor = _search_floor(len(some), targets)
-    _row("within 0.7, 1024 x 2.4 M", partial(fp.within, some, targets, 0.7), floor)
+    add_row("within 0.7, 1024 x 2.4 M", partial(fp.within, some, targets, 0.7), floor)
+    add_row("top 1024 within 0.7", partial(fp.top_k, some, targets, 1024, threshold=0.7), floor)
+    metrics: list[str | fp.Tversky] = ["dice", fp.Tversky(0.7, 0.3)]
+    for metric in metrics:
+        add_row(
+            f"top 10, 1024 x 2.4 M, {metric}",
+            partial(fp.top_k, some, targets, 10, metric=metric),
+            floor,
+        )
+        add_row(
+            f"within 0.9, 1024 x 2.4 M, {metric}",
+            partial(fp.within, some, targets, 0.9, metric=metric),
+            floor,
+        )
     for bits, count in (
         (166, DATABASE),
         (881, DATABASE),
@@ -120,11 +134,14 @@ def main() -> None:
     pinned = targets.cpu().pin_memory()
     copying = milliseconds(partial(targets.copy_, pinned, non_blocking=True))
     for note, held in (("pinned", pinned), ("ordinary", targets.cpu())):
-        _row(
+        add_row(
             f"top 10, 1024 x 2.4 M in {note} host memory",
             partial(fp.top_k, some, held, 10),
             copying,
         )
+    print(
+        tabulate(rows, ["case", "floor", "foldnorm", "x floor", "PyTorch"], "pipe", floatfmt=".3g")
+    )
 
 
 if __name__ == "__main__":

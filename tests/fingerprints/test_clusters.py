@@ -15,7 +15,7 @@ def batches(request, monkeypatch, device):
         monkeypatch.setattr(_clusters, "_BATCH_MATCHES", 200)
         monkeypatch.setattr(_clusters, "_BATCH_QUERIES", {device: 20})
         monkeypatch.setattr(_picking, "_SHORTLIST", 7)
-        monkeypatch.setattr(_picking, "_SCORES_AT_ONCE", {device: 100})
+        monkeypatch.setattr(_picking, "_SCORES_AT_ONCE", 100)
 
 
 def families(count, device):

@@ -79,6 +79,15 @@ def test_any_counts(queries, targets, device):
     check_all(*make_sets(queries, targets, 200, device))
 
 
+@pytest.mark.parametrize("metric", ["tanimoto", fp.Tversky(0.9, 0.1)], ids=str)
+@pytest.mark.parametrize("bits", [77, 1024, 2041])
+def test_any_length_with_many_queries_and_any_density(bits, metric, device):
+    a, b = make_sets(300, 400, bits, device, density=0.05)
+    a[:50] = b[:50] = first_bits([0, *range(231, 279), bits], bits, device)
+    check_all(a, b, metric=metric, empty=1.0)
+    check_all(b, None, metric=metric, threshold=0)
+
+
 @pytest.mark.parametrize("count", [0, 1, 2, 50, 3000])
 def test_a_set_among_itself(count, device):
     check_all(make_sets(count, 0, 166, device)[0], None, threshold=0.9)

@@ -83,16 +83,15 @@ def split(
     if not (tolerance := as_number("tolerance", tolerance)) >= 0:
         raise ValueError(f"foldnorm: tolerance is {tolerance}, but must be 0 or more")
     chance = random.Random(as_count("seed", seed))
-    _, groups, sizes = _roots(packed, threshold, progress).unique(
-        return_inverse=True, return_counts=True
-    )
+    roots = _roots(packed, threshold, progress)
+    _, groups, sizes = torch.unique(roots, return_inverse=True, return_counts=True)
     # Rounded at their borders, so that they add up.
     borders = [round(each / sum(shares) * len(packed)) for each in itertools.accumulate(shares)]
     wanted = numpy.diff([0, *borders])
     slack = max(tolerance * len(packed), 1)
     parts = _dealt(sizes.cpu().numpy(), wanted, slack, chance)
     got = numpy.bincount(parts, sizes.cpu().numpy(), len(wanted)).astype(int)
-    if _miss(got, wanted) > slack or (len(packed) and (got[numpy.nonzero(shares)] == 0).any()):
+    if _miss(got, wanted) > slack or (len(packed) and (got[numpy.array(shares) > 0] == 0).any()):
         raise SplitError(
             f"foldnorm: parts of {', '.join(map(str, wanted))} cannot be had without a leak, and "
             f"the nearest found are {', '.join(map(str, got))}. At threshold {threshold}, chains "

@@ -64,7 +64,7 @@ def _operands(queries: Any, targets: Any, names: tuple[str, str]) -> tuple[Entri
             "must have the same length"
         )
     rows, columns, values = (each.to(x.rows.device) for each in (y.rows, y.columns, y.values))
-    features, own = x.columns.unique(return_inverse=True)
+    features, own = torch.unique(x.columns, return_inverse=True)
     other = torch.searchsorted(features, columns.contiguous())
     other[torch.cat([features, features.new_zeros(1)])[other] != columns] = len(features)
     width = len(features) + 1

@@ -36,10 +36,10 @@ def form_of(name: str, value: Any) -> Bits | Entries | Tensor:
     if isinstance(value, Bits):
         return value
     if hasattr(value, "tocoo"):  # SciPy's
-        listed = value.tocoo()
-        places, values = numpy.stack([listed.row, listed.col]), listed.data.astype("float64")
-        matrix = torch.sparse_coo_tensor(places, values, value.shape, check_invariants=True)  # type: ignore[call-overload]
-        return entries_of(name, matrix)
+        by_rows = value.tocoo().tocsr()  # a copy, with repeated entries added up
+        rows, columns = (torch.tensor(each).long() for each in by_rows.nonzero())
+        values = torch.tensor(by_rows.data[by_rows.data != 0])
+        return Entries(rows, columns, _signed(values), *by_rows.shape)
     if isinstance(getattr(value, "packed", None), Tensor):  # an Fps or a Library
         return Bits(value.packed, value.num_bits, value.metadata.get("type", ""))
     items = items_of(value)
@@ -75,14 +75,18 @@ def entries_of(name: str, matrix: Tensor) -> Entries:
             "one fingerprint is x[None]"
         )
     if matrix.layout == torch.strided:
-        # PyTorch has few operators for the wide unsigned types.
-        is_wide = not matrix.dtype.is_signed and matrix.dtype.itemsize > 1
-        signed = matrix.long() if is_wide else matrix.detach()
+        signed = _signed(matrix)
         rows, columns = signed.nonzero().T
         return Entries(rows, columns, signed[rows, columns], *matrix.shape)
-    listed = matrix.detach().to_sparse_coo().coalesce()
+    listed = matrix.detach().to_sparse(layout=torch.sparse_coo).coalesce()
     rows, columns = listed.indices()
     return Entries(rows, columns, listed.values(), *matrix.shape)
+
+
+def _signed(values: Tensor) -> Tensor:
+    """PyTorch has few operators for the wide unsigned types."""
+    is_wide = not values.dtype.is_signed and values.dtype.itemsize > 1
+    return values.long() if is_wide else values.detach()
 
 
 def _is_rdkit_vector(value: Any) -> bool:

@@ -83,7 +83,9 @@ class Library:
         bits = as_bits({"fingerprints": fingerprints})["fingerprints"]
         self.packed = bits.packed
         self.num_bits = bits.num_bits or 8 * bits.packed.shape[1]
-        self.metadata = {str(key): str(value) for key, value in (metadata or {}).items()}
+        self.metadata: dict[str, str] = {
+            str(key): str(value) for key, value in (metadata or {}).items()
+        }
         self.skipped: list[Skipped] = []
         self._ids = _as_ids(ids, len(bits.packed))
 

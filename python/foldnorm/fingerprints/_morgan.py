@@ -54,7 +54,7 @@ class Morgan:
         # Processes, since RDKit's parser holds the GIL. Forked, they need no guard around a
         # script's body, and do not import PyTorch again.
         forking: Any = {"num_workers": workers, "multiprocessing_context": "fork"}
-        batches = torch.utils.data.DataLoader(
+        batches: Any = torch.utils.data.DataLoader(
             molecules,  # type: ignore[arg-type]
             _BATCH,
             collate_fn=self._of_batch,

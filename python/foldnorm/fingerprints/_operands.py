@@ -64,9 +64,9 @@ def as_bits(given: dict[str, Any]) -> dict[str, Bits]:
     loose = _loose_bits(integers, [each.packed for each in sets.values()])
     for name, each in integers.items():
         sets[name] = packed_bits(name, each) if name in loose else Bits(as_bytes(name, each))
-    for name, each in sets.items():
-        if each.packed.shape != (0, 0):
-            check_length(name, 8 * each.packed.shape[1])
+    for name, bits in sets.items():
+        if bits.packed.shape != (0, 0):
+            check_length(name, 8 * bits.packed.shape[1])
     return {name: sets[name] for name in given}
 
 

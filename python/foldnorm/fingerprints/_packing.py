@@ -10,7 +10,7 @@ from foldnorm._words import WORD_DTYPES, has_values
 from foldnorm.fingerprints._forms import Bits, Entries, check_length, form_of
 
 
-def as_bytes(name: str, packed: Any) -> Tensor:
+def as_bytes(name: str, packed: Tensor | Entries) -> Tensor:
     """The memory of packed fingerprints as uint8."""
     if not isinstance(packed, Tensor) or packed.dtype not in {torch.uint8, *WORD_DTYPES}:
         got = getattr(packed, "dtype", "a sparse matrix")

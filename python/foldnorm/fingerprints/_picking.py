@@ -9,11 +9,12 @@ from torch import Tensor
 from foldnorm.fingerprints._operands import operand
 from foldnorm.fingerprints._progress import progress_bar
 from foldnorm.fingerprints._scoring import as_count
-from foldnorm.fingerprints._search import pairwise
+from foldnorm.fingerprints._search import pairwise, top_k
 from foldnorm.fingerprints._steps import slices
 
 _SHORTLIST = 512  # candidates, whose scores among themselves take about a millisecond
-_SCORES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 26}  # on the CPU they stay in the cache
+_SCORES_AT_ONCE = 1 << 24  # 64 MB, or about a tenth of a second on the CPU
+_MANY_PICKS = 16  # from which the CPU finds the best score quicker than it stores them all
 _PICKED = 2.0  # above every score
 
 
@@ -33,8 +34,8 @@ def max_min(packed: Any, count: int, *, first: int = 0, progress: bool = False) 
     with progress_bar("picking", count, progress) as bar:
         while len(picks) < count:
             picked = packed[latest]
-            for rows in slices(len(packed), _SCORES_AT_ONCE[packed.device.type] // len(latest)):
-                closest[rows] = closest[rows].maximum(pairwise(picked, packed[rows]).amax(0))
+            for rows in slices(len(packed), _SCORES_AT_ONCE // len(latest)):
+                closest[rows] = closest[rows].maximum(_best_scores(packed[rows], picked))
             closest[latest] = _PICKED
             bar.update(len(latest))
             # The bits of floats that are not negative are ordered as the floats are.
@@ -43,6 +44,12 @@ def max_min(packed: Any, count: int, *, first: int = 0, progress: bool = False) 
             latest = _sure_picks(packed, shortlist, closest, count - len(picks))
             picks = picks + latest
     return indices.new_tensor(picks)
+
+
+def _best_scores(some: Tensor, picked: Tensor) -> Tensor:
+    if some.is_cpu and len(picked) >= _MANY_PICKS:
+        return top_k(some, picked, 1).scores[:, 0]
+    return pairwise(picked, some).amax(0)
 
 
 def _sure_picks(packed: Tensor, shortlist: Tensor, closest: Tensor, most: int) -> list[int]:

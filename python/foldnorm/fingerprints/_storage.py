@@ -22,7 +22,7 @@ class StoredIds(Sequence[str]):
         return len(self._offsets) - 1
 
     def __getitem__(self, index: Any) -> Any:
-        return str(self._text[self._offsets[index] : self._offsets[index + 1]], "utf-8")
+        return self._text[self._offsets[index] : self._offsets[index + 1]].tobytes().decode()
 
 
 def is_stored(path: Path) -> bool:

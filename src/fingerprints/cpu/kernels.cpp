@@ -21,13 +21,16 @@ template <class Body>
 void for_each_task(const FingerprintPairs& pairs, const plan::CpuPlan& plan,
                    ParallelFor parallel_for, const Body& body) {
   for_each_index(parallel_for, plan.slabs * plan.pieces, [&](std::int64_t index) {
-    const std::int64_t first = index % plan.slabs * plan.slab_rows;
+    const std::int64_t slab = index % plan.slabs * plan.slab_rows;
+    const std::int64_t end = std::min(slab + plan.slab_rows, pairs.queries.count);
     const std::int64_t piece = index / plan.slabs;
     const std::int64_t targets = pairs.targets.count;
-    const ScanTask task = {pairs, first,
-                           static_cast<int>(std::min(plan.slab_rows, pairs.queries.count - first)),
-                           piece * targets / plan.pieces, (piece + 1) * targets / plan.pieces};
-    with_metric(pairs, [&](auto metric) { body(task, piece, metric); });
+    for (std::int64_t first = slab; first < end; first += kTaskQueries) {
+      const ScanTask task = {pairs, first,
+                             static_cast<int>(std::min<std::int64_t>(kTaskQueries, end - first)),
+                             piece * targets / plan.pieces, (piece + 1) * targets / plan.pieces};
+      with_metric(pairs, [&](auto metric) { body(task, piece, metric); });
+    }
   });
 }
 

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 
 #ifdef __AVX512VPOPCNTDQ__
@@ -19,6 +20,12 @@ namespace foldnorm::cpu::FOLDNORM_ISA {
 
 using Word = std::uint64_t;
 inline constexpr int kWordBytes = sizeof(Word);
+
+#ifdef __AVX512VPOPCNTDQ__
+inline constexpr int kTaskQueries = plan::kCpuMostQueries;
+#else
+inline constexpr int kTaskQueries = 128;  // the bits of a vector that every processor has
+#endif
 
 struct ScanTask {
   const FingerprintPairs& pairs;
@@ -81,15 +88,19 @@ inline int common_bits(const unsigned char* a, const unsigned char* b, int bytes
 
 using QueryBits = std::array<int, plan::kCpuMostQueries>;
 
-template <class Sink>
-void scan_pair_by_pair(const ScanTask& task, const QueryBits& of_queries, Sink& sink) {
+// Pair by pair, but for the targets that met(row, its count of bits) has dealt with.
+template <class Sink, class Met>
+void scan_pair_by_pair(const ScanTask& task, const QueryBits& of_queries, Sink& sink, Met met) {
   const int bytes = task.pairs.bytes;
+  std::array<float, kTaskQueries> parts;
+  for (int i = 0; i < task.queries; ++i) parts[i] = sink.metric.query_part(of_queries[i]);
   for (std::int64_t row = task.first_target; row < task.end_target; ++row) {
     const unsigned char* target = task.target(row);
     const int of_target = common_bits(target, target, bytes);
+    if (met(row, of_target)) continue;
+    const float part = sink.metric.target_part(of_target);
     for (int i = 0; i < task.queries; ++i) {
-      const float least = sink.share(i) * (sink.metric.query_part(of_queries[i]) +
-                                           sink.metric.target_part(of_target));
+      const float least = sink.share(i) * (parts[i] + part);
       if (static_cast<float>(std::min(of_queries[i], of_target)) < least) continue;
       const int common = common_bits(task.query(i), target, bytes);
       if (static_cast<float>(common) >= least)
@@ -200,6 +211,82 @@ class QueryLanes {
   std::array<std::uint32_t, kMostKept> kept_places_;
   alignas(64) std::array<std::uint32_t, plan::kCpuQueryBytes / 4> transposed_;
 };
+#else
+// For each bit, which of the queries have it. A sparse target adds up only its own bits' columns,
+// where popcount would go through every word of every query.
+class BitColumns {
+ public:
+  static constexpr int kQueries = kTaskQueries;
+  static constexpr int kMostBytes = plan::kCpuQueryBytes / kQueries;
+
+  // The most bits that a target can have for this to be quicker.
+  static int most_bits(const ScanTask& task) {
+    // Times with AVX2, in words of popcount.
+    constexpr int kPair = 5;
+    constexpr int kTarget = 600;
+    constexpr int kColumn = 6;
+    constexpr int kLeastTargets = 8;  // to pay for making the columns
+    if (task.pairs.bytes > kMostBytes || task.end_target - task.first_target < kLeastTargets)
+      return 0;
+    const int by_popcount = task.queries * (kPair + ceil_div(task.pairs.bytes, kWordBytes));
+    return std::clamp((by_popcount - kTarget) / kColumn, 0, 255);  // counts are bytes
+  }
+
+  template <class Sink>
+  BitColumns(const ScanTask& task, const QueryBits& of_queries, const Sink& sink)
+      : task_(task), of_queries_(of_queries) {
+    std::fill_n(columns_.begin(), 8 * task.pairs.bytes, Column{});
+    shares_.fill(1);
+    parts_.fill(INFINITY);  // a query that is not there never passes
+    for (int i = 0; i < task.queries; ++i) {
+      for_each_bit(task.query(i), task.pairs.bytes,
+                   [&](int bit) { columns_[bit][i % kLanes] |= 1 << i / kLanes; });
+      shares_[i] = sink.share(i);
+      parts_[i] = sink.metric.query_part(of_queries[i]);
+    }
+  }
+
+  // Inlined, it slows the loop over dense targets.
+  template <class Sink>
+  [[gnu::noinline]] void meet(std::int64_t row, int of_target, Sink& sink) {
+    std::array<Column, 8> sums = {};
+    for_each_bit(row_of(task_.pairs.targets, row), task_.pairs.bytes, [&](int bit) {
+      for (int plane = 0; plane < 8; ++plane) {
+        const auto mask = static_cast<std::uint8_t>(1 << plane);
+        sums[plane] -= (columns_[bit] & mask) == mask;  // true is -1
+      }
+    });
+    const auto common = std::bit_cast<std::array<std::uint8_t, kQueries> >(sums);
+    const float part = sink.metric.target_part(of_target);
+    std::array<unsigned char, kQueries> passes;
+    for (int i = 0; i < kQueries; ++i)
+      passes[i] = static_cast<float>(common[i]) >= shares_[i] * (parts_[i] + part);
+    for_each_bit(passes.data(), kQueries, [&](int bit) {
+      const int i = bit / 8;
+      sink.take(i, row, sink.metric.counts(common[i], of_queries_[i], of_target));
+      shares_[i] = sink.share(i);
+    });
+  }
+
+ private:
+  static constexpr int kLanes = kQueries / 8;
+  // Query i is bit i / kLanes of byte i % kLanes.
+  using Column [[gnu::vector_size(kLanes)]] = std::uint8_t;
+
+  template <class Body>
+  static void for_each_bit(const unsigned char* row, int bytes, Body body) {
+    for (int i = 0; i < bytes; i += kWordBytes) {
+      for (Word word = word_at(row, bytes, i); word != 0; word &= word - 1)
+        body(8 * i + std::countr_zero(word));
+    }
+  }
+
+  const ScanTask& task_;
+  const QueryBits& of_queries_;
+  std::array<float, kQueries> shares_;
+  std::array<float, kQueries> parts_;
+  std::array<Column, 8 * kMostBytes> columns_;
+};
 #endif
 
 template <class Sink>
@@ -210,8 +297,16 @@ void scan(const ScanTask& task, Sink& sink) {
 #ifdef __AVX512VPOPCNTDQ__
   constexpr int kFewestForLanes = 4;  // sixteen lanes take about as long as that many single pairs
   if (task.queries >= kFewestForLanes) return QueryLanes(task, of_queries).scan(sink);
+#else
+  if (const int most_bits = BitColumns::most_bits(task); most_bits > 0) {
+    BitColumns columns(task, of_queries, sink);
+    return scan_pair_by_pair(task, of_queries, sink, [&](std::int64_t row, int bits) {
+      if (bits <= most_bits) columns.meet(row, bits, sink);
+      return bits <= most_bits;
+    });
+  }
 #endif
-  scan_pair_by_pair(task, of_queries, sink);
+  scan_pair_by_pair(task, of_queries, sink, [](std::int64_t, int) { return false; });
 }
 
 }  // namespace foldnorm::cpu::FOLDNORM_ISA

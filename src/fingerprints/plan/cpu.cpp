@@ -31,7 +31,10 @@ CpuPlan make_cpu_plan(const FingerprintScores& args) {
 // Each piece finds its own k best, and rules little out until it has seen many times that many.
 template <>
 CpuPlan make_cpu_plan(const FingerprintTopK& args) {
-  CpuPlan plan = share_pairs(args.pairs, std::max(8 * kLeastTargets, 256 * args.k));
+  // Where the queries give several tasks already, longer pieces leave enough.
+  const auto blocks =
+      std::clamp<std::int64_t>(args.pairs.queries.count / kCpuMostQueries * 2, 1, 4);
+  CpuPlan plan = share_pairs(args.pairs, std::max(8 * kLeastTargets * blocks, 256 * args.k));
   if (plan.pieces > 1)
     plan.partials_bytes = args.pairs.queries.count * plan.pieces * args.k * sizeof(std::uint64_t);
   return plan;
