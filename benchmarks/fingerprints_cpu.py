@@ -47,7 +47,7 @@ def _seconds(call: Callable[[], object]) -> float:
 
 def _searches(engine: Any, packed: torch.Tensor, threads: int) -> Iterator[list[object]]:
     torch.set_num_threads(threads)
-    vectors = [DataStructs.CreateFromBinaryText(bytes(row)) for row in packed.numpy()]
+    vectors = [DataStructs.CreateFromFPSText(bytes(row).hex()) for row in packed.numpy()]
     chosen = random.Random(1).sample(range(len(packed)), QUERIES)
     queries, theirs = packed[chosen], [vectors[i] for i in chosen]
     bulk = (
@@ -79,7 +79,7 @@ def _searches(engine: Any, packed: torch.Tensor, threads: int) -> Iterator[list[
     ]
     library = fp.Library(packed)
     for name, options, peer in cases:
-        search = partial(library.search, **options)
+        search: Any = partial(library.search, **options)
         ours, other = search(queries[:1]).scores, peer(theirs[0])["coeff"]
         assert numpy.allclose(numpy.sort(ours.numpy()), numpy.sort(other)), name
         calls = [(search, [queries]), (search, list(queries[:, None])), (peer, theirs)]

@@ -44,7 +44,7 @@ class Job:
         return fp.Library.open(self.file).packed.clone()
 
     def _vectors(self) -> list[Any]:
-        return [DataStructs.CreateFromBinaryText(bytes(row)) for row in self._packed().numpy()]
+        return [DataStructs.CreateFromFPSText(bytes(row).hex()) for row in self._packed().numpy()]
 
     def _counts(self) -> list[Any]:
         return [

@@ -42,6 +42,7 @@ SAVED_FORMS = {
     "tabs": as_smiles("{1}\t{0}\tmore\n"),
     "tabs and spaces": as_smiles("  {1}   {0} \n").replace("O   a", "O\ta"),
     "commas": CSV,
+    "tabs and quotes": as_smiles('{1}\t"{0}"\n'),
     "all quoted": as_smiles('"{1}";"{0}"\n'),
     "header": "smiles name\n" + as_smiles(),
     "commented header": "# made today\n#SMILES\tName\n" + as_smiles("{1}\t{0}\n# next\n"),

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy
 import torch
+from numpy.random import RandomState
 from torch import Tensor
 
 from foldnorm.fingerprints._operands import operand
@@ -82,16 +82,17 @@ def split(
         raise ValueError(f"foldnorm: fractions are {shares}, but must be 0 or more and add up to 1")
     if not (tolerance := as_number("tolerance", tolerance)) >= 0:
         raise ValueError(f"foldnorm: tolerance is {tolerance}, but must be 0 or more")
-    chance = random.Random(as_count("seed", seed))
+    chance = RandomState(as_count("seed", seed) % 2**32)  # whose draws no release will change
     roots = _roots(packed, threshold, progress)
     _, groups, sizes = torch.unique(roots, return_inverse=True, return_counts=True)
     # Rounded at their borders, so that they add up.
     borders = [round(each / sum(shares) * len(packed)) for each in itertools.accumulate(shares)]
     wanted = numpy.diff([0, *borders])
     slack = max(tolerance * len(packed), 1)
-    parts = _dealt(sizes.cpu().numpy(), wanted, slack, chance)
-    got = numpy.bincount(parts, sizes.cpu().numpy(), len(wanted)).astype(int)
-    if _miss(got, wanted) > slack or (len(packed) and (got[numpy.array(shares) > 0] == 0).any()):
+    parts, got = _best_deal(sizes.cpu().numpy(), wanted, slack, chance)
+    if abs(got - wanted).max() > slack or (
+        len(packed) and (got[numpy.array(shares) > 0] == 0).any()
+    ):
         raise SplitError(
             f"foldnorm: parts of {', '.join(map(str, wanted))} cannot be had without a leak, and "
             f"the nearest found are {', '.join(map(str, got))}. At threshold {threshold}, chains "
@@ -132,32 +133,33 @@ def _roots(packed: Tensor, threshold: float, progress: bool) -> Tensor:
     return roots
 
 
-def _dealt(sizes: Any, wanted: Any, slack: float, chance: random.Random) -> Any:
-    """Each group's part. The largest go first, each to a part with room, drawn by that room."""
-    order = numpy.array(chance.sample(range(len(sizes)), len(sizes)), int)
-    order = order[(-sizes[order]).argsort(kind="stable")]
-    is_hopeless = len(sizes) > 0 and sizes.max() > wanted.max() + slack
-    best, least = numpy.zeros(len(sizes), int), None
+def _best_deal(sizes: Any, wanted: Any, slack: float, chance: RandomState) -> tuple[Any, Any]:
+    """Each group's part, and the parts' sizes."""
+    is_hopeless = sizes.max(initial=0) > wanted.max() + slack
+    least = (math.inf, math.inf)
     for _ in range(1 if is_hopeless else _DEALS):
-        room, parts = wanted.tolist(), []
-        for size in sizes[order].tolist():
-            fitting = [each if each >= size else 0 for each in room]
-            # Where it fits none, the roomiest overflows least.
-            part = (
-                chance.choices(range(len(room)), fitting)[0]
-                if any(fitting)
-                else room.index(max(room))
-            )
-            room[part] -= size
-            parts.append(part)
-        got = wanted - room
-        miss = (int(((got == 0) & (wanted > 0)).sum()), _miss(got, wanted))
-        if least is None or miss < least:
-            best[order], least = parts, miss
+        parts = _deal(sizes, wanted, chance)
+        got = numpy.bincount(parts, sizes, len(wanted)).astype(int)
+        if (miss := (((got == 0) & (wanted > 0)).sum(), abs(got - wanted).max())) < least:
+            best, least = (parts, got), miss
         if miss <= (0, slack):
             break
     return best
 
 
-def _miss(got: Any, wanted: Any) -> int:
-    return int(abs(got - wanted).max())
+def _deal(sizes: Any, wanted: Any, chance: RandomState) -> Any:
+    """The largest groups go first, each to a part that it fits, drawn by the room that is left."""
+    parts, room = numpy.zeros(len(sizes), int), wanted.copy()
+    for group in (-sizes).argsort(kind="stable")[: (sizes > 1).sum()]:
+        fitting = (room * (room >= sizes[group])).cumsum()
+        # If it fits none, the roomiest overflows least.
+        part = (
+            fitting.searchsorted(chance.randint(fitting[-1]), "right")
+            if fitting[-1]
+            else room.argmax()
+        )
+        parts[group] = part
+        room[part] -= sizes[group]
+    seats = chance.permutation(numpy.arange(len(room)).repeat(room.clip(0)))
+    parts[sizes == 1] = seats[: (sizes == 1).sum()]
+    return parts

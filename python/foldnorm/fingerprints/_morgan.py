@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from multiprocessing import current_process
 from typing import Any
 
 import torch
@@ -50,7 +51,8 @@ class Morgan:
     def fingerprints(self, molecules: Sequence[Any], workers: int) -> Iterator[bytes | str]:
         """Of each SMILES or Mol in turn its packed bits, or why it has none."""
         rdkit()
-        workers = min(workers, len(molecules) // _BATCH)
+        # A pool's own worker may start no processes.
+        workers = 0 if current_process().daemon else min(workers, len(molecules) // _BATCH)
         # Processes, since RDKit's parser holds the GIL. Forked, they need no guard around a
         # script's body, and do not import PyTorch again.
         forking: Any = {"num_workers": workers, "multiprocessing_context": "fork"}

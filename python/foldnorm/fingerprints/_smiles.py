@@ -11,6 +11,7 @@ from foldnorm.fingerprints._morgan import molecule_of, rdkit
 _MOST_LINE = 1 << 20  # characters
 _MOST_BLANK_LINES, _BLANK_LINES_FOR_RECORD = 1 << 20, 16
 _MOST_TITLE_LINES = 30  # above a header
+_MOST_WORDS = 100  # of a line that are tried as molecules, in looking for the header
 _SMILES_NAME = re.compile(r"([a-z]+[ _.-]?)?smiles([ _.(-].*)?", re.IGNORECASE)
 _ID_NAMES = [r"(?i)id", r"(?i)id_?number|.*[ _.-]id", r".*I[Dd]", r"(?i).*name|title"]  # best first
 # SMILES has no comma, semicolon, quote or blank. Its CXSMILES extension may, between bars.
@@ -89,8 +90,8 @@ def _header_place(lines: list[str], smiles_column: str | None) -> int | None:
             is_named = (
                 smiles_column in line if smiles_column else any(map(_SMILES_NAME.fullmatch, words))
             )
-            # One molecule first: an id may have the word, and a header a column such as "N".
-            tried = words[:1] if is_named and place is None else words
+            # A record's id may be "smiles", and a header may have a column "N" after its first.
+            tried = words[:1] if is_named and place is None else words[:_MOST_WORDS]
             if not line.startswith("#") and any(not isinstance(molecule_of(w), str) for w in tried):
                 break
             place = index if is_named else place
@@ -118,7 +119,7 @@ def _cells(lines: Lines, separator: str, name: str) -> Iterator[tuple[int, list[
 def _without_header(lines: Lines, name: str) -> Iterator[Record]:
     lines = (each for each in lines if not each[1].lstrip().startswith("#"))
     for first in lines:
-        table = re.match(rf'\s*(?:"[^"]*"([,;\t ]|$)|{_SMILES} *([,;]))', first[1])
+        table = re.match(rf'\s*(?:"[^"]*"([,;\t ]|$)|{_SMILES} *([,;]|\t(?=")))', first[1])
         if table is None:
             smiles, label = _RECORD.match(first[1]).groups()  # type: ignore[union-attr]
             yield Record(first[0], smiles, label.strip())

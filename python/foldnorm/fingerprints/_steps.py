@@ -9,8 +9,8 @@ from torch import Tensor
 
 from foldnorm.fingerprints._streaming import pieces_on
 
-# Pairs of 2048 bits in about a tenth of a second, on one CPU thread with AVX-512.
-_STEP_PAIRS = {"cuda": 1 << 35, "cpu": 1 << 26}
+# Pairs of 2048 bits. One CPU thread takes a tenth of a second for them, or half if they are dense.
+_STEP_PAIRS = {"cuda": 1 << 35, "cpu": 1 << 25}
 _LEAST_BYTES = 128  # shorter fingerprints are hardly quicker
 _BLOCK_QUERIES = 128  # that share each target that the CPU loads
 _GROUP_QUERIES = 16  # that the kernels take at a time
