@@ -90,11 +90,12 @@ def test_columns_can_be_named(made, write):
         ("mol1,CCO\nmol2,CCN\n", "2 of 2 molecules do not parse.*must come first"),
         (b"PK\x03\x04\x00\x00", "line 1: this is not text"),
         (gzip.compress(b"C a\n")[:-9], "cut short"),
+        (gzip.compress(b"C a\n" * 100_000)[:-9], "line 65537 or later: the file is cut short"),
         (gzip.compress(b"\n" * (1 << 24)) * 100, "blank lines are over their limit"),
         (gzip.compress(b"C" * (1 << 24)) * 100, "line 1: it is longer than"),
         ("C" * 10_001, "longer than the limit"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_cannot_be_read_is_named(content, cause, made, write):
     path, started = write(content, "bad.smi"), time.process_time()

@@ -107,7 +107,7 @@ def _neighbours(
     packed: Tensor, threshold: float, progress: bool
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each pair of neighbours once, in batches of about _BATCH_MATCHES at most."""
-    first, step = 0, 16
+    first, step = 0, 1
     with progress_bar("comparing", math.comb(len(packed), 2), progress, " pairs") as bar:
         while first < len(packed):
             some, later, count = packed[first : first + step], packed[first:], 0

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from foldnorm import _binding
-from foldnorm.fingerprints._text import Source, name_of, text_blocks
+from foldnorm.fingerprints._text import Source, UnreadableError, name_of, text_blocks
 
 
 class FpsError(ValueError):
@@ -31,18 +31,20 @@ class Fps:
 
 def read_fps(path: Source) -> Fps:
     """Reads a plain or compressed FPS file, within the limits that docs/libraries.md states."""
-    with closing(text_blocks(path, FpsError)) as blocks:
+    with closing(text_blocks(path)) as blocks:
         return parse_fps(blocks, name_of(path))
 
 
 def parse_fps(blocks: Iterable[str], name: str) -> Fps:
     parser = _binding.load().FpsParser()
     records = bytearray()  # which grows in place
-    for block in blocks:
-        try:
+    try:
+        for block in blocks:
             records += parser.feed(block.encode(errors="surrogateescape"))
-        except ValueError as error:
-            raise FpsError(f"{name}, line {parser.line}: {error}") from None
+    except UnreadableError as error:
+        raise FpsError(error.at(name, parser.line)) from None
+    except ValueError as error:
+        raise FpsError(f"{name}, line {parser.line}: {error}") from None
     values: dict[str, list[str]] = {}
     for key, value in parser.headers:
         values.setdefault(key, []).append(value)

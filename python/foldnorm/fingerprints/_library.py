@@ -25,7 +25,7 @@ from foldnorm.fingerprints._progress import progress_bar
 from foldnorm.fingerprints._scoring import Metric, as_count, as_threshold, raise_to, scoring_of
 from foldnorm.fingerprints._search import best_pairs
 from foldnorm.fingerprints._smiles import SkippedWarning, SmilesError, read_smiles
-from foldnorm.fingerprints._text import Source, name_of, text_blocks
+from foldnorm.fingerprints._text import Source, UnreadableError, name_of, text_blocks
 
 DEFAULT_K = 10
 _MOST_NAMED = 10  # molecules in one message
@@ -133,8 +133,11 @@ class Library:
             packed, stored_ids, bits, metadata = _storage.mapped(Path(name))
             return cls(Bits(packed, bits), stored_ids, metadata=metadata)
         is_smiles = _SMILES_NAME.search(name)
-        with closing(text_blocks(path, SmilesError if is_smiles else FpsError, progress)) as blocks:
-            start = next(blocks)
+        with closing(text_blocks(path, progress)) as blocks:
+            try:
+                start = next(blocks)
+            except UnreadableError as error:
+                raise (SmilesError if is_smiles else FpsError)(error.at(name, 1)) from None
             text = chain([start], blocks)
             is_fps = _FPS_NAME.search(name) or (not is_smiles and _FPS_START.match(start + "\n"))
             if is_fps:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from multiprocessing import current_process
 from typing import Any
 
@@ -87,9 +88,18 @@ def rdkit() -> Any:
     return rdkit
 
 
+@cache
+def _parser() -> tuple[Any, Any, Any]:
+    """RDKit's module, its settings, and those that let an impossible molecule through."""
+    chem = rdkit().Chem
+    whole, unchecked = chem.SmilesParserParams(), chem.SmilesParserParams()
+    whole.parseName = unchecked.parseName = unchecked.sanitize = unchecked.removeHs = False
+    return chem, whole, unchecked
+
+
 def molecule_of(smiles: Any) -> Any:
     """A Mol, or why there is none."""
-    chem = rdkit().Chem
+    chem, whole, unchecked = _parser()
     if isinstance(smiles, chem.Mol):
         return smiles
     if not isinstance(smiles, str) or not (smiles := smiles.strip()):
@@ -99,11 +109,8 @@ def molecule_of(smiles: Any) -> Any:
     # RDKit would drop the rest in silence, after a space or one of these.
     if not (smiles.isascii() and smiles.isprintable()):
         return "it has a character that SMILES does not use"
-    settings = chem.SmilesParserParams()
-    settings.parseName = False
-    if (molecule := chem.MolFromSmiles(smiles, settings)) is not None:
+    if (molecule := chem.MolFromSmiles(smiles, whole)) is not None:
         return molecule
-    settings.sanitize = settings.removeHs = False
-    molecule = chem.MolFromSmiles(smiles, settings)
+    molecule = chem.MolFromSmiles(smiles, unchecked)
     problems = [] if molecule is None else chem.DetectChemistryProblems(molecule)
     return problems[0].Message() if problems else "it is not valid SMILES"

@@ -7,6 +7,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from foldnorm.fingerprints._morgan import molecule_of, rdkit
+from foldnorm.fingerprints._text import UnreadableError
 
 _MOST_LINE = 1 << 20  # characters
 _MOST_BLANK_LINES, _BLANK_LINES_FOR_RECORD = 1 << 20, 16
@@ -59,8 +60,14 @@ def read_smiles(
 def _lines(blocks: Iterable[str], name: str) -> Lines:
     """Those that are not blank, with their numbers."""
     number, filled, unfinished = 0, 0, ""
-    for block in blocks:
-        *lines, unfinished = (unfinished + block).split("\n")
+    blocks = iter(blocks)
+    while True:
+        try:
+            *lines, unfinished = (unfinished + next(blocks)).split("\n")
+        except StopIteration:
+            return
+        except UnreadableError as error:
+            raise SmilesError(error.at(name, number + 1)) from None
         for line in lines:
             number += 1
             if "\0" in line:

@@ -2,8 +2,8 @@
 
 import io
 import os
-from collections.abc import Generator
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -39,38 +39,40 @@ class _Counted(io.RawIOBase):
         return count
 
 
-def text_blocks(
-    source: Source, refusal: type[ValueError], progress: bool = False
-) -> Generator[str, None, None]:
+class UnreadableError(Exception):
+    """The text cannot go on. Its reader knows the line, and tells the user."""
+
+    def at(self, name: str, line: int) -> str:
+        return f"{name}, line {line} or later: {self}"
+
+
+def text_blocks(source: Source, progress: bool = False) -> Generator[str, None, None]:
     """Lines end in LF, the last one too. Bytes that are not UTF-8 come as lone surrogates."""
+    characters, newlines = 0, io.IncrementalNewlineDecoder(None, translate=True)
+    opened: Any = nullcontext(source) if hasattr(source, "read") else open(source, "rb")  # noqa: SIM115
+    with opened as file, progress_bar(f"reading {name_of(source)}", None, progress, "B") as bar:
+        counted = _Counted(file)
+        for block in _decoded(counted):
+            characters += len(block)
+            if characters > _ANY_EXPANSION + _MAX_EXPANSION * counted.count:
+                raise UnreadableError(
+                    f"the file expands over {_MAX_EXPANSION} times, which is the limit; "
+                    "if that is intended, decompress it first"
+                )
+            yield newlines.decode(block)
+            bar.update(len(block))
+    yield "\n"
+
+
+def _decoded(file: io.RawIOBase) -> Iterator[str]:
     import webencodings
     from xopen import xopen
 
-    name, line, characters = name_of(source), 1, 0
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    with ExitStack() as stack:
-        file = source if hasattr(source, "read") else stack.enter_context(open(source, "rb"))
-        counted = _Counted(file)
-        bar = stack.enter_context(progress_bar(f"reading {name}", None, progress, "B"))
-        try:
-            plain = stack.enter_context(xopen(io.BufferedReader(counted), "rb", threads=0))
+    try:
+        with xopen(io.BufferedReader(file), "rb", threads=0) as plain:
             blocks = iter(partial(plain.read, _BLOCK_BYTES), b"")
-            for block in webencodings.iter_decode(blocks, "utf-8", "surrogateescape")[0]:
-                characters += len(block)
-                if characters > _ANY_EXPANSION + _MAX_EXPANSION * counted.count:
-                    break
-                yield (block := newlines.decode(block))
-                line += block.count("\n")
-                bar.update(len(block))
-            else:
-                yield "\n"
-                return
-        except Exception as error:  # each decompressor has its own kinds
-            if isinstance(error, MemoryError) or getattr(error, "errno", None):
-                raise
-            cause = f"the file is cut short or damaged: {error}"
-            raise refusal(f"{name}, line {line} or later: {cause}") from None
-    raise refusal(
-        f"{name}, line {line}: the file expands over {_MAX_EXPANSION} times, which is the limit; "
-        "if that is intended, decompress it first"
-    )
+            yield from webencodings.iter_decode(blocks, "utf-8", "surrogateescape")[0]
+    except Exception as error:  # each decompressor has its own kinds
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            raise
+        raise UnreadableError(f"the file is cut short or damaged: {error}") from None
