@@ -156,6 +156,18 @@ def test_a_saved_library_is_mapped_and_keeps_any_id(tmp_path):
     assert os.listdir(tmp_path) == ["saved"]
 
 
+def test_the_first_version_of_the_file_opens(tmp_path):
+    tensors = {
+        "fingerprints": torch.tensor([[1, 0], [3, 1]], dtype=torch.uint8),
+        "id_text": torch.tensor(list("aβ".encode()), dtype=torch.uint8),
+        "id_offsets": torch.tensor([0, 1, 3]),
+    }
+    header = {"format": "foldnorm.fingerprints.Library", "version": "1", "num_bits": "9"}
+    save_file(tensors, tmp_path / "saved", header | {"metadata": '{"type": "T"}'})
+    expected = fp.Fps(tensors["fingerprints"], ["a", "β"], 9, {"type": "T"})
+    assert_same(fp.Library.open(tmp_path / "saved"), expected)
+
+
 def test_an_interrupted_save_leaves_the_old_file(write, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt

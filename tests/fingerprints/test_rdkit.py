@@ -1,5 +1,6 @@
 """On real molecules, every result is RDKit's, ties included."""
 
+import resource
 from pathlib import Path
 
 import numpy
@@ -98,6 +99,8 @@ def test_max_min(first, vectors, device):
 def test_a_library_has_rdkits_bits(workers, molecules):
     smiles = [Chem.MolToSmiles(each) for each in molecules] * 2
     state = torch.get_rng_state()
+    before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
     library = fp.Library.from_smiles(smiles, workers=workers)
+    assert (resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime > before) == (workers > 1)
     assert torch.equal(torch.get_rng_state(), state)
     assert_equal(library.packed, fp.pack([MORGAN.GetFingerprint(m) for m in molecules] * 2))
