@@ -16,6 +16,7 @@ BORROWED_BIN := $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path
 export PATH := $(abspath $(VENV))/bin:$(BORROWED_BIN):$(PATH)
 VENV_PYTHON := $(abspath $(VENV))/bin/python
 PIP_INSTALL := $(VENV_PYTHON) -m pip install --disable-pip-version-check
+TRY_TO_INSTALL := $(PIP_INSTALL) --retries 0 --timeout 10
 HAS_TORCH := -c 'import importlib.util as u; exit(not u.find_spec("torch").origin)' 2>/dev/null
 CXX_FILES = $(shell find examples include src tests torch -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # Verbose, or pip would hide the compiler's progress.
@@ -47,6 +48,8 @@ $(VENV)/ready:
 
 build: $(VENV)/ready
 	@$(PIP_INSTALL) --quiet --requirement requirements/build.txt
+	@$(TRY_TO_INSTALL) --requirement requirements/readers.txt >/dev/null 2>&1 \
+		|| echo "Going on without requirements/readers.txt, so FPS and SMILES files cannot be read."
 	@$(INSTALL)
 	@foldnorm info
 
@@ -55,7 +58,7 @@ test-packages: $(VENV)/ready
 	@$(PIP_INSTALL) --quiet --requirement requirements/test.txt
 	@torch=$$($(VENV_PYTHON) -m pip list --format=freeze 2>/dev/null | grep '^torch=='); \
 	grep -v '^#' $(OPTIONAL) | while read -r each; do \
-		$(PIP_INSTALL) --retries 0 --timeout 10 "$$each" "$$torch" >/dev/null 2>&1 \
+		$(TRY_TO_INSTALL) "$$each" "$$torch" >/dev/null 2>&1 \
 			|| echo "Going on without $$each, which could not be installed."; \
 	done
 
