@@ -21,6 +21,17 @@ def norm(request):
     return request.param
 
 
+@pytest.fixture
+def opinfo():
+    """PyTorch's own descriptions of its operators, by name."""
+    pytest.importorskip("expecttest")
+    # The import forbids setting torch.backends' flags, which later tests in this process do.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
+    assert not torch.backends.flags_frozen()
+    return {each.name: each for each in op_db if not each.variant_test_name}
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(int(os.environ.get("FOLDNORM_TEST_SEED", "0")))

@@ -160,11 +160,8 @@ def test_gradcheck(operator, inputs):
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
-def test_opinfo_samples(name, dtype, device):
-    pytest.importorskip("expecttest")
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    (info,) = (each for each in op_db if each.name == f"nn.functional.{name}")
+def test_opinfo_samples(name, dtype, device, opinfo):
+    info = opinfo[f"nn.functional.{name}"]
     samples = list(info.sample_inputs(device, dtype, requires_grad=True))
     assert samples
     for sample in samples:

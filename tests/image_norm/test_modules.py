@@ -252,11 +252,8 @@ def test_gradcheck(formula):
     assert torch.autograd.gradgradcheck(ours, leaves)
 
 
-def test_opinfo_samples(dtype, device):
-    pytest.importorskip("expecttest")
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    (info,) = (each for each in op_db if each.name == "nn.functional.group_norm")
+def test_opinfo_samples(dtype, device, opinfo):
+    info = opinfo["nn.functional.group_norm"]
     samples = list(info.reference_inputs(device, dtype, requires_grad=True))
     assert samples
     for each in (form for sample in samples for form in (sample, sample.noncontiguous())):
