@@ -83,8 +83,10 @@ void move_tensor(const Tensor& source, const MaybeTensor& destination) {
 
 PYBIND11_MODULE(foldnorm_binding, module) {
   Entry<RowNormOp>::add_to(module, "row_norm");
+  Entry<RowNormOfStreamOp>::add_to(module, "row_norm_of_stream");
   Entry<ChannelNormOp>::add_to(module, "channel_norm");
   Entry<GroupNormOp>::add_to(module, "group_norm");
+  Entry<InstanceNormOp>::add_to(module, "instance_norm");
   Entry<EvoNormSOp>::add_to(module, "evo_norm_s");
   Entry<EvoNormBOp>::add_to(module, "evo_norm_b");
   Entry<TanimotoOp>::add_to(module, "tanimoto");

@@ -1,4 +1,4 @@
-// GroupNorm and the EvoNorms: normalization, gate and affine step in one operator.
+// GroupNorm, InstanceNorm and the EvoNorms: normalization, gate and affine step in one operator.
 #pragma once
 
 #include "foldnorm/context.h"
@@ -34,6 +34,7 @@ struct ImageNorm {
   ConstVector bias = {};    // absent: 0
   ConstVector v = {};       // absent: 1
   float eps = 1e-5F;
+  float negative_slope = 0.01F;  // of leaky_relu
 };
 
 constexpr bool has_batch_statistics(ImageFormula formula) {

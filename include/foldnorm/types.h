@@ -13,7 +13,8 @@ enum class DType : std::uint8_t { float32, float16, bfloat16 };
 constexpr int size_of(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
 
 // The activation after a norm. silu is x · sigmoid(x), and gelu is the form with erf.
-enum class Gate : std::uint8_t { none, relu, silu, gelu };
+// Only ImageFormula::group_norm has leaky_relu.
+enum class Gate : std::uint8_t { none, relu, silu, gelu, leaky_relu };
 
 // Rows of adjacent elements, `stride` elements apart. Only an element's own alignment is needed.
 // A stride of 0 repeats one row.

@@ -1,6 +1,7 @@
 """Fused Tanimoto similarity and losses, LayerNorm, RMSNorm, GroupNorm and EvoNorm for PyTorch."""
 
 from foldnorm import _binding, extension, fingerprints, nn, plans
+from foldnorm._fusing import Explanation, explain, fuse, fuse_in_compile
 from foldnorm._patching import PatchReport, patch, unpatch
 from foldnorm.functional import (
     add_layer_norm,
@@ -12,18 +13,23 @@ from foldnorm.functional import (
     tanimoto,
     tanimoto_sums,
 )
-from foldnorm.image_norms import group_norm, layer_norm_2d, rms_norm_2d
+from foldnorm.image_norms import group_norm, instance_norm, layer_norm_2d, rms_norm_2d
 from foldnorm.losses import dice_loss, tanimoto_loss
 
 __version__ = "0.1.0"
 __all__ = [
+    "Explanation",
     "PatchReport",
     "add_layer_norm",
     "add_rms_norm",
     "dice_loss",
+    "explain",
     "extension",
     "fingerprints",
+    "fuse",
+    "fuse_in_compile",
     "group_norm",
+    "instance_norm",
     "layer_norm",
     "layer_norm_",
     "layer_norm_2d",

@@ -12,6 +12,7 @@ from foldnorm._patching.observers import only_runs_forward
 Activation = str | Callable[[Tensor], Tensor] | type[torch.nn.Module] | None
 
 FUSED_ACTIVATIONS = (None, "silu", "relu", "gelu")
+FUSED_SLOPED_ACTIVATIONS = (*FUSED_ACTIVATIONS, "leaky_relu")
 _FUSED_MODULES: dict[type, str | None] = {
     torch.nn.Identity: None,
     torch.nn.SiLU: "silu",
@@ -61,6 +62,18 @@ def as_fused(activation: Any) -> Any:
     if name is activation or not only_runs_forward(activation):
         return activation
     return activation if name == "gelu" and activation.approximate != "none" else name
+
+
+def split_sloped(
+    activation: Activation,
+) -> tuple[str | None, float | None, Callable[[Tensor], Tensor] | None]:
+    """As `split`, for the kernels that have a leaky ReLU too. Its slope comes after the name."""
+    if activation in FUSED_SLOPED_ACTIVATIONS:
+        return activation, None, None  # type: ignore[return-value]
+    fused, after = split(activation)
+    if type(after) is torch.nn.LeakyReLU and only_runs_forward(after):
+        return "leaky_relu", float(after.negative_slope), None
+    return fused, None, after
 
 
 def split(activation: Activation) -> tuple[str | None, Callable[[Tensor], Tensor] | None]:

@@ -127,6 +127,20 @@ def _samples(x: Tensor, *_: Any) -> _Layout:
     return _Layout({0: _along(x, (0,))}, x.shape)
 
 
+def _instances(x: Tensor, mean: Tensor | None, variance: Tensor | None, *rest: Any) -> _Layout:
+    use_input_stats = rest[2]
+    moved = [each for each in (mean, variance) if use_input_stats and each is not None]
+    for each in moved:
+        _check_replicated("running_mean" if each is mean else "running_var", each)
+    return _Layout({0: _along(x, () if moved else (0,))}, x.shape)
+
+
+def _check_replicated(name: str, running: Tensor) -> None:
+    placements = getattr(running, "placements", ())
+    if not all(placement.is_replicate() for placement in placements):
+        raise ValueError(f"foldnorm: {name} is placed as {placements}, but must be replicated")
+
+
 def _sample_evo_norm(x: Tensor, *rest: Any) -> _Layout:
     axes = _along(x, (0,))
     return _Layout({0: axes} if rest[-1] is None else {0: axes, len(rest): axes}, x.shape)
@@ -134,9 +148,8 @@ def _sample_evo_norm(x: Tensor, *rest: Any) -> _Layout:
 
 def _batch_evo_norm(x: Tensor, *rest: Any) -> _Layout:
     running_var, training = rest[4:6]
-    placements = getattr(running_var, "placements", ())
-    if training and not all(placement.is_replicate() for placement in placements):
-        raise ValueError(f"foldnorm: running_var is placed as {placements}, but must be replicated")
+    if training:
+        _check_replicated("running_var", running_var)
     return _Layout({0: _along(x, () if training else (0,))}, x.shape)
 
 
@@ -179,6 +192,7 @@ _LAYOUTS: dict[str, Callable[..., _Layout]] = {
     "row_norm": _rows,
     "channel_norm": _channels,
     "group_norm": _samples,
+    "instance_norm": _instances,
     "evo_norm_s": _sample_evo_norm,
     "evo_norm_b": _batch_evo_norm,
     "tanimoto": _similarity,

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedParameter, is_lazy
 
-from foldnorm._activations import FUSED_ACTIVATIONS, Activation, as_callable
+from foldnorm._activations import FUSED_SLOPED_ACTIVATIONS, Activation, as_callable
 from foldnorm._attributes import tensor_named, weight_and_bias
 from foldnorm._patching.observers import need_pytorch
 from foldnorm._patching.quantization import quantize_like
@@ -23,7 +23,7 @@ from foldnorm.evo_norm import (
     EvoNorm2dS2a,
 )
 from foldnorm.functional import Device, Shape, layer_norm, rms_norm, tanimoto
-from foldnorm.image_norms import group_norm, layer_norm_2d, rms_norm_2d
+from foldnorm.image_norms import group_norm, instance_norm, layer_norm_2d, rms_norm_2d
 from foldnorm.losses import Weight, dice_loss, tanimoto_loss
 
 __all__ = [
@@ -38,6 +38,9 @@ __all__ = [
     "EvoNorm2dS2",
     "EvoNorm2dS2a",
     "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "LayerNorm",
     "LayerNorm2d",
     "LazyLayerNorm",
@@ -201,23 +204,87 @@ class GroupNorm(torch.nn.GroupNorm):
         **options: Any,
     ) -> None:
         super().__init__(num_groups, num_channels, eps, affine, device, dtype, **options)
-        made = activation if activation in FUSED_ACTIVATIONS else as_callable(activation)
-        if made is not activation and isinstance(made, torch.nn.Module):
-            made.to(device=device, dtype=dtype)
-        self.activation = made
+        self.activation = _held(activation, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self)
         if need_pytorch(weight, bias):
-            output = super().forward(input)
-            return output if self.activation is None else as_callable(self.activation)(output)
+            return _activated(self.activation, super().forward(input))
         return group_norm(
             input, self.num_groups, weight, bias, self.eps, activation=self.activation
         )
 
     def extra_repr(self) -> str:
-        named = isinstance(self.activation, str)
-        return super().extra_repr() + (f", activation={self.activation!r}" if named else "")
+        return super().extra_repr() + _described(self.activation)
+
+
+class _InstanceNorm(torch.nn.modules.instancenorm._InstanceNorm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: Device | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: Activation = None,
+        **options: Any,
+    ) -> None:
+        settings = (num_features, eps, momentum, affine, track_running_stats)
+        super().__init__(*settings, device, dtype, **options)
+        self.activation = _held(activation, device, dtype)
+
+    def _apply_instance_norm(self, input: Tensor) -> Tensor:
+        """PyTorch's `forward` checks the input, gives it a batch if it has none, and calls this."""
+        weight, bias = weight_and_bias(self)
+        if need_pytorch(weight, bias):
+            output = super()._apply_instance_norm(input)  # type: ignore[no-untyped-call]
+            return _activated(self.activation, output)
+        return instance_norm(
+            input,
+            tensor_named(self, "running_mean"),
+            tensor_named(self, "running_var"),
+            weight,
+            bias,
+            self.training or not self.track_running_stats,
+            self.momentum or 0.0,
+            self.eps,
+            activation=self.activation,
+        )
+
+    def extra_repr(self) -> str:
+        own: str = super().extra_repr()  # type: ignore[no-untyped-call]
+        return own + _described(self.activation)
+
+
+class InstanceNorm1d(_InstanceNorm, torch.nn.InstanceNorm1d):
+    """`torch.nn.InstanceNorm1d` on foldnorm's kernels, and then `activation`."""
+
+
+class InstanceNorm2d(_InstanceNorm, torch.nn.InstanceNorm2d):
+    """`torch.nn.InstanceNorm2d` on foldnorm's kernels, and then `activation`."""
+
+
+class InstanceNorm3d(_InstanceNorm, torch.nn.InstanceNorm3d):
+    """`torch.nn.InstanceNorm3d` on foldnorm's kernels, and then `activation`."""
+
+
+def _held(activation: Activation, device: Device | None, dtype: torch.dtype | None) -> Activation:
+    """A fused name as it is, and anything else as a module or a function."""
+    made = activation if activation in FUSED_SLOPED_ACTIVATIONS else as_callable(activation)
+    if made is not activation and isinstance(made, torch.nn.Module):
+        made.to(device=device, dtype=dtype)
+    return made
+
+
+def _activated(activation: Activation, output: Tensor) -> Tensor:
+    return output if activation is None else as_callable(activation)(output)
+
+
+def _described(activation: Activation) -> str:
+    return f", activation={activation!r}" if isinstance(activation, str) else ""
 
 
 class LayerNorm2d(torch.nn.LayerNorm):
@@ -318,13 +385,16 @@ def _settle(parameter: Any, shape: tuple[int, ...], device: torch.device, value:
         parameter.data = parameter.data.to(device)
 
 
-def _check_has_no_activation(module: GroupNorm) -> None:
+def _check_has_no_activation(module: GroupNorm | _InstanceNorm) -> None:
     if module.activation is not None:
         raise ValueError(
-            "foldnorm: PyTorch has no quantized GroupNorm with an activation. Make the activation "
-            "a module of its own, after the norm"
+            f"foldnorm: PyTorch has no quantized {type(module).__name__} with an activation. Make "
+            "the activation a module of its own, after the norm"
         )
 
 
 quantize_like(torch.nn.LayerNorm, LayerNorm)
 quantize_like(torch.nn.GroupNorm, GroupNorm, _check_has_no_activation)
+quantize_like(torch.nn.InstanceNorm1d, InstanceNorm1d, _check_has_no_activation)
+quantize_like(torch.nn.InstanceNorm2d, InstanceNorm2d, _check_has_no_activation)
+quantize_like(torch.nn.InstanceNorm3d, InstanceNorm3d, _check_has_no_activation)

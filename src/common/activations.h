@@ -16,12 +16,16 @@ struct Gated {
   V by_v;
 };
 
+// `v` is the factor in silu's sigmoid, or leaky_relu's slope.
 template <class Device, Gate kGate, class V>
 FOLDNORM_INLINE Gated<V> gated(const V& x, const V& v) {
   if constexpr (kGate == Gate::none) {
     return {x, 1, 0};
   } else if constexpr (kGate == Gate::relu) {
     return {Device::select(x <= 0, V(0), x), Device::select(x <= 0, V(0), V(1)), 0};  // NaN passes
+  } else if constexpr (kGate == Gate::leaky_relu) {
+    const V slope = Device::select(x > 0, V(1), v);
+    return {x * slope, slope, 0};
   } else if constexpr (kGate == Gate::silu) {
     const V open = Device::sigmoid(x, v);
     const V opening = x * multiply_add<V>(-open, open, open);
@@ -45,18 +49,30 @@ struct GateTag {
   static constexpr Gate value = kGate;
 };
 
+// The activations that a kernel is compiled with, besides none.
+template <Gate... kGates>
+struct GateList {
+  static constexpr bool has(Gate gate) { return ((gate == kGates) || ... || (gate == Gate::none)); }
+};
+
+using PlainGates = GateList<Gate::silu, Gate::relu, Gate::gelu>;  // they need no slope
+
 // Calls body(tag), where decltype(tag)::value is `gate` as a constant.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
-template <bool kHasGate, class Body>
-FOLDNORM_INLINE void with_gate(Gate gate, Body&& body) {
-  if constexpr (kHasGate) {
-    if (gate == Gate::silu) return body(GateTag<Gate::silu>{});
-    if (gate == Gate::relu) return body(GateTag<Gate::relu>{});
-    if (gate == Gate::gelu) return body(GateTag<Gate::gelu>{});
-  }
+template <class Body>
+FOLDNORM_INLINE void with_gate(GateList<> /*compiled*/, Gate /*gate*/, Body&& body) {
   body(GateTag<Gate::none>{});
+}
+
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <Gate kFirst, Gate... kOthers, class Body>
+FOLDNORM_INLINE void with_gate(GateList<kFirst, kOthers...> /*compiled*/, Gate gate, Body&& body) {
+  if (gate == kFirst) return body(GateTag<kFirst>{});
+  with_gate(GateList<kOthers...>{}, gate, body);
 }
 
 }  // namespace foldnorm

@@ -16,7 +16,7 @@ template <class V>
 struct ChannelTerms {
   V weight;
   V bias;
-  V v;      // Maximum: the factor of x on the right
+  V v;      // NormThenGate: leaky_relu's slope. Maximum: the factor of x on the right
   V mean;   // of the group, or 0 under a root mean square
   V scale;  // the inverse of the group's spread. Maximum: the instance's spread itself
   V gain;   // weight * scale. Maximum: the weight
@@ -39,11 +39,12 @@ FOLDNORM_INLINE V input_gradient(const ChannelTerms<V>& terms, const V& x, const
 // Its sums are the bias's gradient, the weight's, and both times the weight.
 struct NormThenGate {
   static constexpr int kSums = 2;  // that add_gradient() adds to
-  static constexpr bool kHasGate = true;
+  using Gates = GateList<Gate::silu, Gate::relu, Gate::gelu, Gate::leaky_relu>;
 
   template <class Device, Gate kGate, class V>
   static FOLDNORM_INLINE Gated<V> gate(const ChannelTerms<V>& terms, const V& x) {
-    return gated<Device, kGate, V>(multiply_add<V>(x - terms.mean, terms.gain, terms.bias), 1);
+    return gated<Device, kGate, V>(multiply_add<V>(x - terms.mean, terms.gain, terms.bias),
+                                   kGate == Gate::leaky_relu ? terms.v : V(1));
   }
 
   template <class Device, Gate kGate, class V>
@@ -70,7 +71,7 @@ struct NormThenGate {
 // Its sums are the gradients of the bias, the weight and v, and the weight's times the weight.
 struct GateThenScale {
   static constexpr int kSums = 3;
-  static constexpr bool kHasGate = true;
+  using Gates = PlainGates;
 
   template <class Device, Gate kGate, class V>
   static FOLDNORM_INLINE V output(const ChannelTerms<V>& terms, const V& x) {
@@ -99,7 +100,7 @@ struct GateThenScale {
 // third sum goes into its fourth.
 struct Maximum {
   static constexpr int kSums = 4;
-  static constexpr bool kHasGate = false;
+  using Gates = GateList<>;
 
   template <class V>
   struct Divisor {

@@ -18,6 +18,8 @@ Shape check_image_norm(const ImageNorm& problem, const float* statistics) {
            (is_batch ? "equal" : "divide") + " channels, " + std::to_string(problem.channels));
   }
   if (is_batch && problem.gate != Gate::none) refuse("the B formulas have no gate");
+  if (problem.gate == Gate::leaky_relu && problem.formula != ImageFormula::group_norm)
+    refuse("only group_norm has leaky_relu");
   const bool has_v = problem.formula == ImageFormula::evo_norm_b0 ||
                      (problem.formula == ImageFormula::evo_norm_s && problem.gate == Gate::silu);
   if (problem.v.data != nullptr && !has_v) refuse("this formula and gate have no v");

@@ -92,6 +92,7 @@ class ImageMath {
     terms.mean = group.mean;
     terms.scale = group.scale;
     terms.gain = kMaximum ? terms.weight : terms.weight * group.scale;
+    if constexpr (!kUsesV) terms.v = args.problem.negative_slope;
     if constexpr (kMaximum) {
       // A comparison with NaN chooses the right side, so that must be NaN too.
       if (is_nan(terms.floor)) terms.scale = terms.floor;

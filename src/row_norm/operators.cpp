@@ -1,6 +1,7 @@
 // The public functions of the row norms, and the checks of their arguments.
 #include <limits>
 
+#include "common/activations.h"
 #include "common/entry_points.h"
 #include "row_norm/plan/channel_norm.h"
 #include "row_norm/plan/forced.h"
@@ -16,11 +17,16 @@ void check_planes(const ChannelNorm& problem, const char* name, const AnyVolume&
     refuse("the positions of " + std::string(name) + " must be adjacent");
 }
 
+void check_epilogue(const RowEpilogue& epilogue) {
+  if (!PlainGates::has(epilogue.activation)) refuse("the row norms have no leaky_relu");
+}
+
 }  // namespace
 
 template <>
 bool has_work(const RowNormForward& args) {
   const Shape shape(args.rows, args.width);
+  check_epilogue(args.epilogue);
   shape.check_needed("input", args.input);
   shape.check_needed("output", args.output);
   shape.check("weight", args.weight);
@@ -35,6 +41,7 @@ bool has_work(const RowNormForward& args) {
 template <>
 bool has_work(const RowNormBackward& args) {
   const Shape shape(args.rows, args.width);
+  check_epilogue(args.epilogue);
   shape.check_needed("input", args.input);
   shape.check_needed("grad_output", args.grad_output);
   shape.check("grad_sum", args.grad_sum);

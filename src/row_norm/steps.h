@@ -85,8 +85,8 @@ struct Fused {
 
   template <class Body>
   static FOLDNORM_INLINE void with_formula(const RowEpilogue& options, Body&& body) {
-    with_gate<true>(options.activation,
-                    [&](auto gate) FOLDNORM_LAMBDA { body(Formula<decltype(gate)::value>{}); });
+    with_gate(PlainGates{}, options.activation,
+              [&](auto gate) FOLDNORM_LAMBDA { body(Formula<decltype(gate)::value>{}); });
   }
 };
 

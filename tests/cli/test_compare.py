@@ -533,9 +533,11 @@ def test_the_seed_sets_the_data(judge):
     assert judge(source, "--seed", "1") == judge(source, "--seed", "1") != judge(source)
 
 
-def test_a_file_without_model_new_is_patched(judge):
-    assert_match(judge(reference("self.ln(x)", LAYER_NORM)), "patched 1", "agree")
-    assert_refused(judge(reference("x + 1")), "no norm to patch")
+def test_a_file_without_model_new_is_fused(judge):
+    assert_match(judge(reference("self.ln(x)", LAYER_NORM)), "fuses 1", "agree")
+    by_hand = "x * (x.square().mean(-1, True) + 1e-6).rsqrt()"
+    assert_match(judge(reference(by_hand)), "rms_norm", "agree")
+    assert_refused(judge(reference("x + 1")), "nothing to fuse")
 
 
 def test_solutions_go_with_the_reference_before_them(judge):

@@ -50,6 +50,9 @@ OPERATORS = {
     "LayerNorm2d": _of_one(lambda: nn.LayerNorm2d(8)),
     "RMSNorm2d": _of_one(lambda: nn.RMSNorm2d(8)),
     "GroupNorm": _of_one(lambda: nn.GroupNorm(2, 8, activation="silu")),
+    "InstanceNorm": _of_one(
+        lambda: nn.InstanceNorm2d(8, affine=True, activation=torch.nn.LeakyReLU(0.2))
+    ),
     "EvoNormS0": _of_one(lambda: nn.EvoNorm2dS0(8, 2)),
     "EvoNormS2": _of_one(lambda: nn.EvoNorm2dS2(8, 2)),
     "EvoNormS1 with Mish": _of_one(lambda: nn.EvoNorm2dS1(8, 2, act_layer="mish")),

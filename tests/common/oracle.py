@@ -10,6 +10,7 @@ FLOAT32_ERROR = 2e-6
 ELEMENT_ERROR = 2 * FLOAT32_ERROR  # the worst of millions of errors is a few times their mean
 EPS = 1e-5
 GATES = {None: lambda x: x, "relu": torch.relu, "silu": functional.silu, "gelu": functional.gelu}
+SLOPED_GATES = GATES | {"leaky_relu": functional.leaky_relu}
 # Under compute-sanitizer, every operator of the oracle on the GPU would cost an allocation.
 ORACLE_DEVICE = "cpu" if "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ else None
 

@@ -4,12 +4,22 @@ import torch
 
 import foldnorm
 
-from common.oracle import GATES, assert_accurate, channels_last, terms_like, widened
+from common.oracle import GATES, SLOPED_GATES, assert_accurate, channels_last, terms_like, widened
 
 EVO_NORMS = ["S0", "S0a", "S1", "S1a", "S2", "S2a", "B0", "B1", "B2"]
 # One of each family of kernels, and then every other formula.
 FAMILIES = ["gn silu", "S0", "B0", "layer"]
-FORMULAS = [*FAMILIES, "gn", "gn relu", "gn gelu", "S1 relu", "S1 gelu", "S2", "S0a plain"]
+FORMULAS = [
+    *FAMILIES,
+    "gn",
+    "gn relu",
+    "gn gelu",
+    "gn leaky_relu",
+    "S1 relu",
+    "S1 gelu",
+    "S2",
+    "S0a plain",
+]
 FORMULAS += ["S0 plain", "B1", "B2", "B0 eval", "B1 eval", "rms"]
 
 
@@ -65,8 +75,8 @@ def exact_image_norm(formula, module, x, state):
     margin = torch.ones_like(values)
     if kind in ("gn", "layer", "rms"):
         inner = centered / spread * weight + bias
-        output = GATES[detail or None](inner)
-        margin = inner if detail == "relu" else margin
+        output = SLOPED_GATES[detail or None](inner)
+        margin = inner if detail.endswith("relu") else margin
     elif detail == "plain":
         output = (values / spread if kind.endswith("a") else values) * weight + bias
     elif kind.startswith("S"):

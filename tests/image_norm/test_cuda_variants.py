@@ -31,7 +31,12 @@ REGISTER_CUTS = {
     "cluster": "register_tile=1 split=0 channels=24 pieces=3",
     "split": "register_tile=1 register_map=1 split=1 channels=12",
 }
-DTYPES = {"gn silu": torch.float16, "S0": torch.bfloat16, "B0 eval": torch.float32}
+DTYPES = {
+    "gn silu": torch.float16,
+    "gn leaky_relu": torch.float16,
+    "S0": torch.bfloat16,
+    "B0 eval": torch.float32,
+}
 
 
 @pytest.mark.parametrize("formula", DTYPES)
@@ -70,7 +75,7 @@ def test_register_tiles(grain, cut, formula, dtype):
     assert_all_followed(plans, expected, *REGISTER_CUTS[cut].split())
 
 
-@pytest.mark.parametrize("formula", ["gn", "gn silu", "S0", "S2", "S1 gelu"])
+@pytest.mark.parametrize("formula", ["gn", "gn silu", "gn leaky_relu", "S0", "S2", "S1 gelu"])
 @pytest.mark.parametrize(("size", "pieces"), [((6, 8), 1), ((16, 25), 1), ((24, 37), 3)])
 def test_groups_as_rows(size, pieces, formula, dtype):
     if pieces > 1:

@@ -278,6 +278,8 @@ def test_each_module_that_cannot_be_patched_has_its_reason():
             "inner": NormWithChild(),
             "on the instance": nn.LayerNorm(4),
             "parametrizations": nn.LayerNorm(4),
+            "BatchNorm": nn.BatchNorm1d(4),
+            "running statistics": nn.InstanceNorm1d(4, track_running_stats=True),
             "already": foldnorm.nn.LayerNorm(4),
         }
     )
@@ -285,7 +287,7 @@ def test_each_module_that_cannot_be_patched_has_its_reason():
     parametrize.register_parametrization(model["parametrizations"], "weight", nn.Softplus())
     if hasattr(torch.jit, "script"):  # which PyTorch 2.16 no longer has
         model["TorchScript"] = torch.jit.script(nn.LayerNorm(4))
-    model["others"] = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4), nn.CosineSimilarity())
+    model["others"] = nn.Sequential(nn.Linear(4, 4), nn.CosineSimilarity())
     report = foldnorm.patch(model)
     assert report.patched == ["inner.inner"]
     assert list(report.skipped) == list(model)[:-1]

@@ -13,7 +13,9 @@ inline Gate gate_named(MaybeName name) {
                       {{"silu", Gate::silu}, {"relu", Gate::relu}, {"gelu", Gate::gelu}});
 }
 
-inline Gate checked_gate(std::int64_t value) { return checked_option("gate", value, Gate::gelu); }
+inline Gate gate_with_slope_named(MaybeName name) {
+  return name == "leaky_relu" ? Gate::leaky_relu : gate_named(name);
+}
 
 inline Tensor composite_activation(Gate gate, const Tensor& x) {
   if (gate == Gate::silu) return x * x.sigmoid();

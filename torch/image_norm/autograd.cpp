@@ -34,20 +34,21 @@ Tensors composite_image_gradients(const Tensor& grad, const Tensors& saved,
 
 struct FusedImageNorm : torch::autograd::Function<FusedImageNorm> {
   static constexpr bool is_traceable = true;  // by compiled autograd
-  // The options and eps, in one entry since each costs a hash table's node.
-  using Saved =
-      std::tuple<std::int64_t, std::int64_t, std::int64_t, std::int64_t, std::int64_t, double>;
+  // The options, eps and the slope, in one entry since each costs a hash table's node.
+  using Saved = std::tuple<std::int64_t, std::int64_t, std::int64_t, std::int64_t, std::int64_t,
+                           double, double>;
   using Run = c10::function_ref<OutputAndStatistics()>;
 
   static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& input,
                         const MaybeTensor& weight, const MaybeTensor& bias, const MaybeTensor& v,
-                        at::IntArrayRef options, double eps, Run run, Tensor* statistics) {
+                        at::IntArrayRef options, double eps, double slope, Run run,
+                        Tensor* statistics) {
     Tensor output;
     std::tie(output, *statistics) = run();
     context->save_for_backward({input, weight.value_or(Tensor()), bias.value_or(Tensor()),
                                 v.value_or(Tensor()), *statistics});
     context->saved_data["settings"] =
-        Saved(options[0], options[1], options[2], options[3], options[4], eps);
+        Saved(options[0], options[1], options[2], options[3], options[4], eps, slope);
     return output;
   }
 
@@ -56,7 +57,8 @@ struct FusedImageNorm : torch::autograd::Function<FusedImageNorm> {
         saved_tensors(*context, grads, {"input", "weight", "bias", "v", "statistics"});
     std::array<std::int64_t, 5> options = {};
     double eps = 0;
-    std::tie(options[0], options[1], options[2], options[3], options[4], eps) =
+    double slope = 0;
+    std::tie(options[0], options[1], options[2], options[3], options[4], eps, slope) =
         context->saved_data["settings"].to<Saved>();
     std::array<bool, 4> wanted = {};
     std::size_t edge = 0;  // absent operands have none
@@ -65,15 +67,15 @@ struct FusedImageNorm : torch::autograd::Function<FusedImageNorm> {
 
     Tensors found;
     if (at::GradMode::is_enabled() || !kernels_serve(grads[0])) {
-      found =
-          composite_image_gradients(grads[0], saved, ImageOptions::from_list(options), eps, wanted);
+      found = composite_image_gradients(grads[0], saved, ImageOptions::from_list(options, slope),
+                                        eps, wanted);
     } else {
       static const auto backward = find_operator<ImageBackwardOp>("foldnorm::_image_norm_backward");
       const at::AutoDispatchBelowADInplaceOrView below;
       found = backward.call(grads[0], saved[0], maybe(saved[1]), maybe(saved[2]), maybe(saved[3]),
-                            saved[4], options, wanted);
+                            saved[4], options, wanted, slope);
     }
-    Tensors all(8);  // one for each argument
+    Tensors all(9);  // one for each argument
     auto next = found.begin();
     for (std::size_t i = 0; i < wanted.size(); ++i) {
       if (wanted[i]) all[i] = std::move(*next++);
@@ -84,7 +86,7 @@ struct FusedImageNorm : torch::autograd::Function<FusedImageNorm> {
 
 template <class Call>
 OutputAndStatistics with_image_autograd(const ImageOperands& operands, at::IntArrayRef options,
-                                        double eps, Call call) {
+                                        double eps, double slope, Call call) {
   const auto run = [&] {
     const at::AutoDispatchBelowADInplaceOrView below;
     return call();
@@ -92,7 +94,7 @@ OutputAndStatistics with_image_autograd(const ImageOperands& operands, at::IntAr
   const auto& [input, weight, bias, v] = operands;
   if (!records_gradients(input, weight, bias, v)) return run();
   Tensor statistics;
-  Tensor output = FusedImageNorm::apply(input, weight, bias, v, options, eps,
+  Tensor output = FusedImageNorm::apply(input, weight, bias, v, options, eps, slope,
                                         FusedImageNorm::Run(run), &statistics);
   return {std::move(output), std::move(statistics)};
 }
@@ -101,10 +103,10 @@ OutputAndStatistics image_forward_with_autograd(const Tensor& input, const Maybe
                                                 const MaybeTensor& bias, const MaybeTensor& v,
                                                 const MaybeTensor& running_var,
                                                 at::IntArrayRef options, double eps,
-                                                at::ScalarType out_dtype) {
+                                                at::ScalarType out_dtype, double slope) {
   static const auto forward = find_operator<ImageForwardOp>("foldnorm::_image_norm_forward");
-  return with_image_autograd({input, weight, bias, v}, options, eps, [&] {
-    return forward.call(input, weight, bias, v, running_var, options, eps, out_dtype);
+  return with_image_autograd({input, weight, bias, v}, options, eps, slope, [&] {
+    return forward.call(input, weight, bias, v, running_var, options, eps, out_dtype, slope);
   });
 }
 
@@ -114,7 +116,7 @@ OutputAndStatistics image_update_with_autograd(const Tensor& input, const MaybeT
                                                double eps, double momentum) {
   static const auto update = find_operator<ImageUpdateOp>("foldnorm::_image_norm_update");
   running_var.unsafeGetTensorImpl()->bump_version();  // autograd must learn that it changes
-  return with_image_autograd({input, weight, bias, v}, options, eps, [&] {
+  return with_image_autograd({input, weight, bias, v}, options, eps, kUsualSlope, [&] {
     return update.call(input, weight, bias, v, running_var, options, eps, momentum);
   });
 }

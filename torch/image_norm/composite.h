@@ -8,22 +8,34 @@
 
 namespace foldnorm::binding {
 
+constexpr double kUsualSlope = 0.01;  // PyTorch's
+
 struct ImageOptions {
   ImageFormula formula;
   Gate gate = Gate::none;
   Spread spread = Spread::deviation;
   bool training = true;
-  std::int64_t groups = 0;  // 0: one for each channel
+  std::int64_t groups = 0;              // 0: one for each channel
+  double negative_slope = kUsualSlope;  // an argument of its own, beside the list
 
   [[nodiscard]] std::array<std::int64_t, 5> as_list() const {
     return {static_cast<int>(formula), static_cast<int>(gate), static_cast<int>(spread),
             training ? 1 : 0, groups};
   }
 
-  static ImageOptions from_list(at::IntArrayRef list) {
+  static ImageOptions from_list(at::IntArrayRef list, double negative_slope = kUsualSlope) {
     TORCH_CHECK(list.size() == 5, "foldnorm: options is ", list, ", but must have 5 values");
-    return {checked_option("formula", list[0], ImageFormula::evo_norm_b2), checked_gate(list[1]),
-            checked_option("spread", list[2], Spread::none), list[3] != 0, list[4]};
+    return {checked_option("formula", list[0], ImageFormula::evo_norm_b2),
+            checked_option("gate", list[1], Gate::leaky_relu),
+            checked_option("spread", list[2], Spread::none),
+            list[3] != 0,
+            list[4],
+            negative_slope};
+  }
+
+  [[nodiscard]] Tensor activated(const Tensor& values) const {
+    return gate == Gate::leaky_relu ? at::leaky_relu(values, negative_slope)
+                                    : composite_activation(gate, values);
   }
 
   [[nodiscard]] c10::SymInt groups_of(const Tensor& input) const {
@@ -97,7 +109,7 @@ class CompositeImageNorm {
 
   [[nodiscard]] Tensor gate(const Tensor& values) const {
     if (options_.gate == Gate::silu) return values * times(values, operands_.v).sigmoid();
-    return composite_activation(options_.gate, values);
+    return options_.activated(values);
   }
 
   [[nodiscard]] Tensor right_of_maximum() const {

@@ -28,7 +28,8 @@ class ImageProblem {
                  .weight = weight_.vector(),
                  .bias = bias_.vector(),
                  .v = v_.vector(),
-                 .eps = static_cast<float>(eps)} {}
+                 .eps = static_cast<float>(eps),
+                 .negative_slope = static_cast<float>(options.negative_slope)} {}
 
   const ImageNorm& operator*() const { return problem_; }
 
@@ -51,6 +52,8 @@ ImageOperands checked_images(const KernelOperands& checked, const ImageOperands&
               input.sym_size(1), " channels, but must have fewer than 2^31");
   TORCH_CHECK(options.spread == Spread::deviation || options.formula == ImageFormula::evo_norm_s,
               "foldnorm: options has a spread, but its formula has none to choose");
+  TORCH_CHECK(options.gate != Gate::leaky_relu || options.formula == ImageFormula::group_norm,
+              "foldnorm: options has leaky_relu, but its formula does not");
   return {input, checked.floating("weight", given.weight, channels_of(input)),
           checked.floating("bias", given.bias, channels_of(input)),
           checked.floating("v", given.v, channels_of(input))};
@@ -96,9 +99,10 @@ OutputAndStatistics normalize_image(const ImageOperands& given, const MaybeTenso
 OutputAndStatistics image_forward(const Tensor& input, const MaybeTensor& weight,
                                   const MaybeTensor& bias, const MaybeTensor& v,
                                   const MaybeTensor& running_var, at::IntArrayRef options,
-                                  double eps, at::ScalarType out_dtype) {
-  return normalize_image({input, weight, bias, v}, running_var, ImageOptions::from_list(options),
-                         eps, std::nullopt, out_dtype);
+                                  double eps, at::ScalarType out_dtype, double negative_slope) {
+  return normalize_image({input, weight, bias, v}, running_var,
+                         ImageOptions::from_list(options, negative_slope), eps, std::nullopt,
+                         out_dtype);
 }
 
 OutputAndStatistics image_update(const Tensor& input, const MaybeTensor& weight,
@@ -112,8 +116,8 @@ OutputAndStatistics image_update(const Tensor& input, const MaybeTensor& weight,
 Tensors image_backward(const Tensor& given_grad_output, const Tensor& given_input,
                        const MaybeTensor& weight, const MaybeTensor& bias, const MaybeTensor& v,
                        const Tensor& given_statistics, at::IntArrayRef list,
-                       std::array<bool, 4> wanted) {
-  const ImageOptions options = ImageOptions::from_list(list);
+                       std::array<bool, 4> wanted, double negative_slope) {
+  const ImageOptions options = ImageOptions::from_list(list, negative_slope);
   const KernelOperands checked("input", given_input);
   const ImageOperands operands = checked_images(checked, {given_input, weight, bias, v}, options);
   const Tensor& input = operands.input;

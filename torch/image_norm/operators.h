@@ -7,7 +7,14 @@ namespace foldnorm::binding {
 
 using GroupNormOp = Tensor(const Tensor& input, std::int64_t groups, const MaybeTensor& weight,
                            const MaybeTensor& bias, double eps,
-                           std::optional<std::string_view> activation, MaybeDType out_dtype);
+                           std::optional<std::string_view> activation, MaybeDType out_dtype,
+                           std::optional<double> negative_slope);
+
+using InstanceNormOp = Tensor(const Tensor& input, const MaybeTensor& running_mean,
+                              const MaybeTensor& running_var, const MaybeTensor& weight,
+                              const MaybeTensor& bias, bool use_input_stats, double momentum,
+                              double eps, std::optional<std::string_view> activation,
+                              MaybeDType out_dtype, std::optional<double> negative_slope);
 
 using EvoNormSOp = Tensor(const Tensor& input, std::int64_t groups, const MaybeTensor& weight,
                           const MaybeTensor& bias, const MaybeTensor& v, double eps,
@@ -23,7 +30,8 @@ using OutputAndStatistics = std::tuple<Tensor, Tensor>;
 using ImageForwardOp = OutputAndStatistics(const Tensor& input, const MaybeTensor& weight,
                                            const MaybeTensor& bias, const MaybeTensor& v,
                                            const MaybeTensor& running_var, at::IntArrayRef options,
-                                           double eps, at::ScalarType out_dtype);
+                                           double eps, at::ScalarType out_dtype,
+                                           double negative_slope);
 
 // The same in training, where it moves running_var.
 using ImageUpdateOp = OutputAndStatistics(const Tensor& input, const MaybeTensor& weight,
@@ -35,6 +43,7 @@ using ImageUpdateOp = OutputAndStatistics(const Tensor& input, const MaybeTensor
 using ImageBackwardOp = Tensors(const Tensor& grad_output, const Tensor& input,
                                 const MaybeTensor& weight, const MaybeTensor& bias,
                                 const MaybeTensor& v, const Tensor& statistics,
-                                at::IntArrayRef options, std::array<bool, 4> wanted);
+                                at::IntArrayRef options, std::array<bool, 4> wanted,
+                                double negative_slope);
 
 }  // namespace foldnorm::binding

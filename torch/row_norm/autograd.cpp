@@ -49,6 +49,7 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
               settings.of_channels, input.scalar_type(), dtype_if_present(residual),
               dtype_if_present(weight), dtype_if_present(bias));
     context->set_materialize_grads(false);
+    if (settings.passes_input) results.push_back(input);
     return results;
   }
 
@@ -129,6 +130,12 @@ Tensors row_norm_with_autograd(const Tensor& input, const MaybeTensor& residual,
 }
 
 }  // namespace
+
+Tensors recorded_row_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
+                          const RowNormSettings& settings, at::ScalarType out_dtype) {
+  Tensor statistics;
+  return FusedRowNorm::apply(input, MaybeTensor(), weight, bias, settings, out_dtype, &statistics);
+}
 
 TORCH_LIBRARY_IMPL(foldnorm, Autograd, library) {
   library.impl("_row_norm_forward", row_norm_with_autograd);

@@ -13,11 +13,16 @@ struct RowNormSettings {
   double weight_offset;
   bool of_channels;  // the rows run along the C of (N, C, H, W), and `dims` is 1
   RowEpilogue epilogue;
+  bool passes_input;  // as a second result, in the place of a sum
 
   [[nodiscard]] Tensor rows_of(const Tensor& tensor) const {
     return of_channels ? tensor.movedim(1, -1) : tensor;
   }
 };
+
+// On the kernels, with a node for autograd.
+Tensors recorded_row_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
+                          const RowNormSettings& settings, at::ScalarType out_dtype);
 
 struct Normalized {
   Tensor z;

@@ -18,7 +18,7 @@ inline std::optional<std::array<double, 1>> as_list(const RowEpilogue& epilogue)
 inline RowEpilogue epilogue_of(EpilogueList list) {
   if (!list) return {};
   TORCH_CHECK(list->size() == 1, "foldnorm: epilogue is ", *list, ", but must have 1 value");
-  return {.activation = checked_gate(std::llround(list->front()))};
+  return {.activation = checked_option("gate", std::llround(list->front()), Gate::gelu)};
 }
 
 // `affine` is the result of the weight and bias.

@@ -52,6 +52,20 @@ Tensors row_norm(const Tensor& input, const MaybeTensor& residual, c10::SymIntAr
                         eps, out_dtype);
 }
 
+Tensors row_norm_of_stream(const Tensor& input, c10::SymIntArrayRef shape,
+                           const MaybeTensor& weight, const MaybeTensor& bias, double eps,
+                           bool centered, double weight_offset, at::ScalarType out_dtype) {
+  check_row_norm(input, std::nullopt, shape, weight, bias);
+  const RowNormSettings settings = {.dims = std::ssize(shape),
+                                    .centered = centered,
+                                    .eps = eps,
+                                    .weight_offset = weight_offset,
+                                    .passes_input = true};
+  if (records_gradients(input) && has_kernels(out_dtype) && kernels_serve(input, weight, bias))
+    return recorded_row_norm(input, weight, bias, settings, out_dtype);
+  return {normalize_rows(input, std::nullopt, weight, bias, settings, eps, out_dtype)[0], input};
+}
+
 Tensor channel_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
                     std::optional<double> eps, bool centered, MaybeDType out_dtype) {
   check_batch_of_images(input);
@@ -149,6 +163,10 @@ TORCH_LIBRARY_FRAGMENT(foldnorm, library) {
       "str? activation=None) -> Tensor[]");
   define_operator(
       library,
+      "row_norm_of_stream(Tensor(a -> *) input, SymInt[] normalized_shape, Tensor? weight, Tensor? "
+      "bias, float eps, bool centered, float weight_offset, ScalarType out_dtype) -> Tensor(a)[]");
+  define_operator(
+      library,
       "layer_norm_(Tensor(a!) input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, "
       "float eps) -> ()");
   define_operator(
@@ -170,10 +188,12 @@ TORCH_LIBRARY_FRAGMENT(foldnorm, library) {
 
 TORCH_LIBRARY_IMPL(foldnorm, CompositeImplicitAutograd, library) {
   library.impl("row_norm", row_norm);
+  library.impl("row_norm_of_stream", row_norm_of_stream);
   library.impl("channel_norm", channel_norm);
 }
 TORCH_LIBRARY_IMPL(foldnorm, FuncTorchBatchedDecomposition, library) {
   library.impl("row_norm", row_norm);
+  library.impl("row_norm_of_stream", row_norm_of_stream);
   library.impl("channel_norm", channel_norm);
 }
 TORCH_LIBRARY_IMPL(foldnorm, CompositeExplicitAutograd, library) {

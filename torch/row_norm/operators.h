@@ -11,6 +11,12 @@ using RowNormOp = Tensors(const Tensor& input, const MaybeTensor& residual,
                           const MaybeTensor& bias, std::optional<double> eps, bool centered,
                           double weight_offset, MaybeDType out_dtype, MaybeName activation);
 
+// Gives the output and then a view of the input. A residual stream that goes on from that view has
+// its gradient added in the norm's own backward pass, and not in a pass of autograd's.
+using RowNormOfStreamOp = Tensors(const Tensor& input, c10::SymIntArrayRef normalized_shape,
+                                  const MaybeTensor& weight, const MaybeTensor& bias, double eps,
+                                  bool centered, double weight_offset, at::ScalarType out_dtype);
+
 using LayerNormInPlaceOp = void(Tensor& input, c10::SymIntArrayRef normalized_shape,
                                 const MaybeTensor& weight, const MaybeTensor& bias, double eps);
 

@@ -1,5 +1,6 @@
 """Writes the call that takes the place of a proved `forward`, as source to follow its guards."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,15 @@ from foldnorm._patching.stand_in import Run
 class _Source(str):
     """An argument that is code, and not a constant."""
 
+    def permute(self, order: Order) -> "_Source":
+        return _Source(f"{self}.permute({order})")
+
+    def transpose(self, first: int, second: int) -> "_Source":
+        return _Source(f"{self}.transpose({first}, {second})")
+
+    def contiguous(self) -> "_Source":
+        return _Source(f"{self}.contiguous()")
+
 
 @dataclass(frozen=True)
 class Call:
@@ -25,30 +35,23 @@ class Call:
 
     def source(self, is_traced: bool) -> str:
         """Gives the result in a tuple, or `()` for input that the proof does not cover."""
-        result = self._laid_out_result(is_traced)
+        given = layouts.order_of(self.run.trace.layout)
+        result: str = layouts.as_the_original(
+            self.formula, lambda x: self._result(x, is_traced), _Source(INPUT), given, self.order
+        )
         for name in self.run.tail:
             result = f"{self.run.sources[name]}({result})"
         return f"({result},) if {' and '.join(self._assumptions()) or True} else ()"
 
-    def _laid_out_result(self, is_traced: bool) -> str:
-        x, formula, wanted, rank = INPUT, self.formula, self.order, len(self.order)
-        given = layouts.order_of(self.run.trace.layout)
-        contiguous, last = tuple(range(rank)), layouts.channels_last(rank)
-        if isinstance(formula, formulas.RowNorm):
-            own: Order | None = contiguous
-            if wanted[-formula.count :] == contiguous[-formula.count :]:  # the rows stay whole
-                result = self._result(_permuted(x, wanted), is_traced)
-                return _permuted(result, layouts.inverse(wanted))
-        else:
-            if isinstance(formula, formulas.ChannelNorm) and (given, wanted) == (contiguous, last):
-                x, given = _laid_out(x, last), last  # where its kernels are quickest
-            own = given if given == contiguous or (given == last and rank in (4, 5)) else None
-        # GroupNorm keeps channels-last, though PyTorch's CUDA operator gives NCHW.
-        is_kept = own == wanted or (isinstance(formula, formulas.GroupNorm) and own == last)
-        result = self._result(x, is_traced)
-        return result if is_kept else _laid_out(result, wanted)
+    def beats_inductor(self) -> bool:
+        width = math.prod(size or 0 for size in self._features())
+        return formulas.beats_inductor(self.formula, width)
 
-    def _result(self, x: str, is_traced: bool) -> str:
+    def _features(self) -> tuple[int | None, ...]:
+        known = self.run.trace.sizes.known
+        return tuple(known.get(dim) for dim in self.formula.features(len(self.order)))
+
+    def _result(self, x: str, is_traced: bool) -> _Source:
         formula, constant = self.formula, self.run.guards.constant
         given = self.run.trace.input.sample.dtype
         converts = isinstance(formula, formulas.EvoNorm) and formula.dtype != given
@@ -62,15 +65,14 @@ class Call:
             indirect = f"{constant(_binding.call_operator)}({name!r}, *given)"
             result = f"(result if (result := {direct}) is not None else {indirect})"
         result += "[0]" if isinstance(formula, formulas.RowNorm) else ""
-        return f"{result}.to({constant(formula.dtype)})" if converts else result
+        return _Source(f"{result}.to({constant(formula.dtype)})" if converts else result)
 
     def _literal(self, value: object) -> str:
         return self.run.guards.constant(value) if isinstance(value, torch.dtype) else repr(value)
 
     def _operands(self) -> list[str]:
         run, rank = self.run, len(self.order)
-        features = self.formula.features(rank)
-        shape = tuple(run.trace.sizes.known.get(dim) for dim in features)
+        features, shape = self.formula.features(rank), self._features()
 
         def operand(name: str | None) -> str:
             if name is None:
@@ -99,15 +101,3 @@ class Call:
         if trace.assumes_one_device:
             found += [f"{sources[name]}.device == {INPUT}.device" for name in trace.operands]
         return found
-
-
-def _permuted(x: str, order: Order) -> str:
-    moved = [dim for index, dim in enumerate(order) if dim != index]
-    if len(moved) == 2:  # a third quicker than `permute`
-        return f"{x}.transpose({moved[0]}, {moved[1]})"
-    return f"{x}.permute({order})" if moved else x
-
-
-def _laid_out(x: str, order: Order) -> str:
-    """It copies only if it must."""
-    return _permuted(f"{_permuted(x, order)}.contiguous()", layouts.inverse(order))

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch.nn import Module
@@ -13,24 +14,42 @@ from foldnorm._patching.quantization import quantize_like
 from foldnorm._patching.recognition import NoMatchError
 from foldnorm._patching.routing import Proofs, router
 
-_ORIGINAL = "_foldnorm_original_class"
+_ORIGINAL, _PATCHED = "_foldnorm_original_class", "_foldnorm_is_patched"
+BLOCK = "_foldnorm_block"  # an attribute of a module that `fuse` captures
+
+
+def is_changed(module: Module) -> bool:
+    """By `patch` or by `fuse`."""
+    return hasattr(type(module), _ORIGINAL)
+
+
+def is_patched(kind: type | None) -> bool:
+    return hasattr(kind, _PATCHED)
+
+
+def change_class(module: Module, kind: type[Module]) -> None:
+    is_wrapped = recognition.is_wrapped_by_accelerate(module)
+    module.__class__ = kind
+    if is_wrapped:
+        vars(module)["_old_forward"] = MethodType(kind.forward, module)
 
 
 def patch_module(module: Module) -> None:
-    if hasattr(type(module), _ORIGINAL):
+    if is_changed(module):
         raise NoMatchError(recognition.ALREADY_OURS)
     recognition.check_can_be_patched(module)
     _binding.load()  # now, so that a build does not delay or fail the first call
     original: Any = type(module)
     patched, proofs = _patched_class(original, original.forward)
-    module.__class__ = patched
+    change_class(module, patched)
     proofs.modules[id(module)] = module
 
 
 def unpatch_module(module: Module) -> bool:
-    if not hasattr(type(module), _ORIGINAL):
+    if not is_changed(module):
         return False
-    module.__class__ = _without_patch(type(module))
+    change_class(module, _without_patch(type(module)))
+    vars(module).pop(BLOCK, None)
     return True
 
 
@@ -50,6 +69,19 @@ def _subclass(original: type[Module], members: dict[str, Any]) -> type[Module]:
     return type(original.__name__, (original,), names | members)
 
 
+def with_forward(
+    original: type[Module], own_forward: Callable[..., Any], forward: Any, members: dict[str, Any]
+) -> type[Module]:
+    """A subclass that `unpatch` undoes. Its `forward` shows the signature of the original's."""
+    # torch.compile limits the number of graphs for each code object.
+    forward.__code__ = forward.__code__.replace()
+    functools.update_wrapper(forward, own_forward, updated=())
+    try:
+        return _subclass(original, {_ORIGINAL: original, "forward": forward, **members})
+    except TypeError as error:
+        raise NoMatchError(f"its class cannot be subclassed: {error}") from None
+
+
 @functools.cache
 def _patched_class(original: Any, own_forward: Callable[..., Any]) -> tuple[type[Module], Proofs]:
     proofs = Proofs(original)
@@ -63,26 +95,14 @@ def _patched_class(original: Any, own_forward: Callable[..., Any]) -> tuple[type
             return route(self, options[name])
         return original.forward(self, *arguments, **options)
 
-    # torch.compile limits the number of graphs for each code object.
-    forward.__code__ = forward.__code__.replace()
-    functools.update_wrapper(forward, own_forward, updated=())
-
     def extra_repr(self: Module) -> str:
         return ", ".join(filter(None, [original.extra_repr(self), "patched by foldnorm"]))
 
     def reduce(self: Module, _protocol: int) -> tuple[Any, ...]:
         return awaiting_state, (original,), self.__getstate__()  # type: ignore[no-untyped-call]
 
-    members = {
-        _ORIGINAL: original,
-        "forward": forward,
-        "extra_repr": extra_repr,
-        "__reduce_ex__": reduce,
-    }
-    try:
-        patched = _subclass(original, members)
-    except TypeError as error:
-        raise NoMatchError(f"its class cannot be subclassed: {error}") from None
+    members = {_PATCHED: True, "extra_repr": extra_repr, "__reduce_ex__": reduce}
+    patched = with_forward(original, own_forward, forward, members)
     quantize_like(original, patched)
     return patched, proofs
 

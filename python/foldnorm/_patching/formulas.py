@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16})
+_WIDEST_INDUCTOR_ROW = 8192  # from 16,384 its code trains in twice the kernels' time
+_WIDEST_RAGGED_ROW = 1024  # beyond, it reads a row twice and one element at a time
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,25 @@ class Formula(ABC):
         """The dimensions of the input that its operands lie along."""
         return range(1, 2)
 
+    @property
+    @abstractmethod
+    def title(self) -> str:
+        """Its name in a report."""
+
     @abstractmethod
     def operator(self, x: Any, *operands: Any) -> tuple[Any, ...]:
         """The name of its operator under `torch.ops.foldnorm`, and then the arguments."""
 
 
 @dataclass(frozen=True)
-class RowNorm(Formula):
+class Gated(Formula):
+    """Its operator can apply an activation."""
+
+    gate: str | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True)
+class RowNorm(Gated):
     centered: bool
     weight_offset: float
     count: int  # of normalized dimensions
@@ -42,28 +56,60 @@ class RowNorm(Formula):
     def features(self, rank: int) -> range:
         return range(rank - self.count, rank)
 
-    def operator(self, x: Any, *operands: Any) -> tuple[Any, ...]:
+    @property
+    def title(self) -> str:
+        return "layer_norm" if self.centered else "rms_norm"
+
+    def operator(self, x: Any, *operands: Any, residual: Any = None) -> tuple[Any, ...]:
         """The normalized shape comes after the operands."""
         weight, bias, shape = operands
+        settings = (self.eps, self.centered, self.weight_offset, self.dtype, self.gate)
+        return "row_norm", x, residual, shape, weight, bias, *settings
+
+    def operator_of_stream(self, x: Any, *operands: Any) -> tuple[Any, ...]:
+        """Its second result is the input, whose gradient the backward pass then adds."""
+        weight, bias, shape = operands
         settings = (self.eps, self.centered, self.weight_offset, self.dtype)
-        return "row_norm", x, None, shape, weight, bias, *settings
+        return "row_norm_of_stream", x, shape, weight, bias, *settings
 
 
 @dataclass(frozen=True)
 class ChannelNorm(Formula):
     centered: bool
 
+    @property
+    def title(self) -> str:
+        return "layer_norm_2d" if self.centered else "rms_norm_2d"
+
     def operator(self, x: Any, *operands: Any) -> tuple[Any, ...]:
         return "channel_norm", x, *operands, self.eps, self.centered, self.dtype
 
 
 @dataclass(frozen=True)
-class GroupNorm(Formula):
+class ImageNorm(Gated):
+    """Its activation may be a leaky ReLU, and it keeps channels-last input channels-last."""
+
+    negative_slope: float | None = field(default=None, kw_only=True)
+
+    def last_arguments(self) -> tuple[Any, ...]:
+        return self.eps, self.gate, self.dtype, self.negative_slope
+
+
+@dataclass(frozen=True)
+class GroupNorm(ImageNorm):
     groups: int
-    gate: str | None
+    title = "group_norm"
 
     def operator(self, x: Any, *operands: Any) -> tuple[Any, ...]:
-        return "group_norm", x, self.groups, *operands, self.eps, self.gate, self.dtype
+        return "group_norm", x, self.groups, *operands, *self.last_arguments()
+
+
+@dataclass(frozen=True)
+class InstanceNorm(ImageNorm):
+    title = "instance_norm"
+
+    def operator(self, x: Any, *operands: Any) -> tuple[Any, ...]:
+        return "instance_norm", x, None, None, *operands, True, 0.0, *self.last_arguments()
 
 
 class EvoNorm(Formula):
@@ -77,6 +123,7 @@ class SampleEvoNorm(EvoNorm):
     gate: str | None = None
     v: str | None = None
     unfused_gate: str | None = None  # a pure function of the input; the operand is its result
+    title = "evo_norm_s"
 
     def operands(self) -> tuple[str | None, ...]:
         return self.weight, self.bias, self.v, self.unfused_gate
@@ -93,6 +140,7 @@ class BatchEvoNorm(EvoNorm):
     running_var: str
     training: bool
     momentum: float
+    title = "evo_norm_b"
 
     def operands(self) -> tuple[str | None, ...]:
         return self.weight, self.bias, self.v, self.running_var
@@ -102,3 +150,25 @@ class BatchEvoNorm(EvoNorm):
 
     def operator(self, x: Any, *operands: Any) -> tuple[Any, ...]:
         return "evo_norm_b", x, self.variant, *operands, self.training, self.momentum, self.eps
+
+
+@dataclass(frozen=True)
+class Similarity:
+    """(Σxy + above) / (Σx² + Σy² - Σxy + below)"""
+
+    dims: tuple[int, ...]
+    keepdim: bool
+    above: float
+    below: float
+    dtype: torch.dtype
+    title = "tanimoto"
+
+
+def beats_inductor(formula: Formula | Similarity, width: int) -> bool:
+    """Whether a kernel pays in compiled code though nothing around it can be fused into it.
+
+    Inductor keeps a short aligned row in registers, as the kernels do, and adds the neighbours.
+    """
+    if isinstance(formula, RowNorm):
+        return width > _WIDEST_INDUCTOR_ROW or (width > _WIDEST_RAGGED_ROW and width % 8 != 0)
+    return not isinstance(formula, ChannelNorm)

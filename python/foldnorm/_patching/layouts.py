@@ -1,7 +1,10 @@
 """The order in which a tensor's dimensions lie in memory."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from foldnorm._patching import formulas
 
 # For each dimension, how many others lie inside it. None for one that is broadcast.
 Layout = tuple[int | None, ...]
@@ -43,3 +46,46 @@ def inverse(order: Order) -> Order:
 
 def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
+
+
+def as_the_original(
+    formula: formulas.Formula,
+    apply: Callable[[Any], Any],
+    x: Any,
+    given: Order | None,
+    wanted: Order,
+) -> Any:
+    """`apply(x)`, the formula's operator, with its result in the order that the original's has.
+
+    `x` stands for a tensor in the `given` order, in source or in a graph.
+    """
+    rank = len(wanted)
+    contiguous, last = tuple(range(rank)), channels_last(rank)
+    if isinstance(formula, formulas.RowNorm):
+        own: Order | None = contiguous
+        if wanted[-formula.count :] == contiguous[-formula.count :]:  # the rows stay whole
+            return _permuted(apply(_permuted(x, wanted)), inverse(wanted))
+    else:
+        if isinstance(formula, formulas.ChannelNorm) and (given, wanted) == (contiguous, last):
+            x, given = laid_out(x, last), last  # where its kernels are quickest
+        own = given if given == contiguous or (given == last and rank in (4, 5)) else None
+    is_kept = own == wanted or keeps_channels_last(formula, given)
+    return apply(x) if is_kept else laid_out(apply(x), wanted)
+
+
+def keeps_channels_last(formula: object, given: Order | None) -> bool:
+    """Even where PyTorch's operator gives NCHW, which the next convolution would copy back."""
+    is_last = given in (channels_last(4), channels_last(5))
+    return is_last and isinstance(formula, formulas.ImageNorm)
+
+
+def _permuted(x: Any, order: Order) -> Any:
+    moved = [dim for index, dim in enumerate(order) if dim != index]
+    if len(moved) == 2:  # a third quicker than `permute`
+        return x.transpose(*moved)
+    return x.permute(order) if moved else x
+
+
+def laid_out(x: Any, order: Order) -> Any:
+    """It copies only if it must."""
+    return _permuted(_permuted(x, order).contiguous(), inverse(order))

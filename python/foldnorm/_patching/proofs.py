@@ -37,6 +37,8 @@ class Proof:
 
     attempt: Check
     for_tracing: Callable[[], Check] | None  # makes the same for torch.compile, if kernels run
+    call: Call | None = None
+    reason: str = ""  # if there is no call
 
     def holds(self, module: Module) -> bool:
         return self.attempt(module, NO_INPUT) is not None
@@ -46,11 +48,12 @@ def prove(module: Module, original: type[Module], case: Case) -> Proof:
     guards = Guards()
     try:
         call = in_new_thread(lambda: derive(module, original, case, guards))
-    except (Unproven, FailsError):
-        return Proof(guards.check("()", case.condition(guards)), None)
+    except (Unproven, FailsError) as reason:
+        refusal = guards.check("()", case.condition(guards))
+        return Proof(refusal, None, reason=str(reason) or "its forward fails")
     attempt = guards.check(call.source(is_traced=False), case.condition(guards))
     traced = call.source(is_traced=True)
-    return Proof(attempt, functools.cache(lambda: guards.check(traced, only_traced=True)))
+    return Proof(attempt, functools.cache(lambda: guards.check(traced, only_traced=True)), call)
 
 
 def in_new_thread(work: Callable[[], _Result]) -> _Result:

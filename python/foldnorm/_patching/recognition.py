@@ -22,7 +22,13 @@ from foldnorm._patching.proofs import FailsError, derive, in_new_thread
 from foldnorm._patching.stand_in import Supposed
 
 ALREADY_OURS = "it already runs on foldnorm"
-_TORCH_NORMS = (torch.nn.LayerNorm, torch.nn.RMSNorm, torch.nn.GroupNorm)
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+_TORCH_NORMS = (
+    torch.nn.LayerNorm,
+    torch.nn.RMSNorm,
+    torch.nn.GroupNorm,
+    torch.nn.modules.batchnorm._NormBase,
+)
 _WEIGHT_NAMES = ("weight", "gamma", "scale")
 _EPS_NAMES = ("eps", "variance_epsilon", "epsilon")
 _RANKS = (4, 3, 2, 5, 6)  # nearly every norm takes the first
@@ -39,12 +45,14 @@ def looks_like_norm(module: Module) -> bool:
     """Whether a module is worth a proof, and a line in the report."""
     if isinstance(module, _TORCH_NORMS):
         return True
-    if isinstance(module, torch.nn.modules.batchnorm._NormBase):
-        return False
     named_so = "norm" in type(module).__name__.lower()
     if not _has(module, _EPS_NAMES, int, float, type(None)):
         return named_so and not module._modules
     return named_so or (not module._modules and _has(module, _WEIGHT_NAMES, Tensor))
+
+
+def norms_inside(module: Module) -> list[str]:
+    return [name for name, each in module.named_modules() if name and looks_like_norm(each)]
 
 
 def _has(module: Module, names: tuple[str, ...], *kinds: type) -> bool:
@@ -59,18 +67,28 @@ def input_name(kind: type[Module]) -> str:
     return parameters[0].name
 
 
+def is_wrapped_by_accelerate(module: Module) -> bool:
+    """To offload a module, Accelerate wraps its `forward` and keeps that as `_old_forward`."""
+    kept = vars(module).get("_old_forward")
+    if not inspect.ismethod(kept) or kept.__self__ is not module:
+        return False
+    return inspect.unwrap(kept.__func__) is inspect.unwrap(type(module).forward)
+
+
 def check_can_be_patched(module: Module) -> None:
     if isinstance(module, getattr(torch.jit, "ScriptModule", ())):  # PyTorch is removing it
         raise NoMatchError("it is compiled by TorchScript")
     if str(getattr(type(module).forward, "__module__", "")).startswith("foldnorm."):
         raise NoMatchError(ALREADY_OURS)
-    if "forward" in vars(module):
+    if isinstance(module, BatchNorm):
+        raise NoMatchError("foldnorm has no kernel for BatchNorm")
+    if "forward" in vars(module) and not is_wrapped_by_accelerate(module):
         raise NoMatchError("its forward has been replaced on the instance; patch before that")
     if is_parametrized(module):
         raise NoMatchError("it has parametrizations")
     if any(is_lazy(parameter) for parameter in module.parameters()):
         raise NoMatchError("its parameters wait for a first input; patch after that")
-    if inner := [name for name, each in module.named_modules() if name and looks_like_norm(each)]:
+    if inner := norms_inside(module):
         raise NoMatchError(f"it holds norms of its own: {', '.join(inner)}")
     input_name(type(module))
     if reason := _verdict(module):

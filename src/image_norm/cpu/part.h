@@ -79,7 +79,7 @@ class ImagePart {
         StripSums sums;
         for (auto& each : sums)
           std::memset(each, 0, round_up(strip.size(), kLanes) * sizeof(float));
-        with_gate<Family::kHasGate>(problem_.gate, [&](auto gate) {
+        with_gate(typename Family::Gates{}, problem_.gate, [&](auto gate) {
           add_gradient<decltype(gate)::value>(incoming, strip, some, terms, sums);
         });
         for_each_channel(strip, [&](int c, int group) FOLDNORM_LAMBDA {
@@ -96,7 +96,7 @@ class ImagePart {
   template <bool kBackward, class TermsOf>
   void map(const ConstVolume& incoming, const Volume& result, TermsOf terms_of) const {
     for_each_strip(terms_of, [&](Range strip, const StripTerms& terms) {
-      with_gate<Family::kHasGate>(problem_.gate, [&](auto gate) {
+      with_gate(typename Family::Gates{}, problem_.gate, [&](auto gate) {
         map_strip<kBackward, decltype(gate)::value>(incoming, result, strip, terms);
       });
     });

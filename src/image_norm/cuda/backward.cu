@@ -33,7 +33,8 @@ __device__ __forceinline__ void differentiate(const Math<Family>& math,
 
   Sums<4> sums[N] = {};
   if (Piece::kHolds || tiling.step != Step::map) {
-    piece.template fold<Family::kHasGate>(problem.gate, [&](auto gate, int j, float x, float grad) {
+    piece.template fold<typename Family::Gates>(problem.gate, [&](auto gate, int j, float x,
+                                                                  float grad) {
       return Family::template add_gradient<Gpu, decltype(gate)::value>(sums[j], terms[j], x, grad);
     });
   }
@@ -67,7 +68,7 @@ __device__ __forceinline__ void differentiate(const Math<Family>& math,
   }
 
   if (maps) {
-    piece.template map<Family::kHasGate>(
+    piece.template map<typename Family::Gates>(
         problem.gate, args.grad_input,
         [&](auto gate, int j, float x, float grad) {
           return through_gate<Family, Gpu, decltype(gate)::value>(terms[j], x, grad);

@@ -55,7 +55,7 @@ __global__ void __maxnreg__(registers_for<Piece>(Math<Family>::kMaximum))
   }
 
   unrolled<N>([&](int j) { terms[j] = math.in_group(terms[j], groups[j]); });
-  piece.template map<Family::kHasGate>(
+  piece.template map<typename Family::Gates>(
       problem.gate, math.args.output,
       [&](auto gate, int j, float x, float /*grad*/) {
         return Family::template output<Gpu, decltype(gate)::value>(terms[j], x);

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(plan::kMaxGroupRowThreads, 2)
     input[k].unpack(x + k * N);
   });
   const GroupScale scale = math.scale_of(fold(fold_slice<RowNorm<Norm::layer>>(row, x)));
-  with_gate<true>(problem.gate, [&](auto gate) {
+  with_gate(typename Family::Gates{}, problem.gate, [&](auto gate) {
     row.for_each_pack([&](int k) {
       const auto terms =
           math.in_group({weights[k].value(), biases[k].value(), vs[k].value()}, scale);
@@ -74,7 +74,7 @@ void run_rows(const ImageNormForward& args, const plan::GroupRows& plan, bool ov
                                         .overlaps = overlaps,
                                         .shared_bytes = plan.geometry.fold_bytes()});
   with_family(args.problem.formula, [&]<class Family>(Family) {
-    if constexpr (Family::kHasGate) {
+    if constexpr (!std::is_same_v<Family, Maximum>) {
       const ImageMath<Family, Gpu, ImageNormForward> math(args);
       with_dtype(args.problem.input.dtype, [&](auto tag) {
         constexpr DType D = decltype(tag)::value;

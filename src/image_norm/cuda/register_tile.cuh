@@ -66,9 +66,9 @@ class RegisterTile {
     return RunningMoments<4>(static_cast<float>(runs_), pivots, sums, squares);
   }
 
-  template <bool kHasGate, class Add>
+  template <class Gates, class Add>
   __device__ __forceinline__ void fold(Gate gate, Add add) {
-    with_gate<kHasGate>(gate, [&](auto tag) {
+    with_gate(Gates{}, gate, [&](auto tag) {
       for_each_run([&](int k) {
         float gated[4];
         x_[k].for_each(0, [&](int j, float value) {
@@ -79,7 +79,7 @@ class RegisterTile {
     });
   }
 
-  template <bool kHasGate, class Through, class Finish>
+  template <class Gates, class Through, class Finish>
   __device__ __forceinline__ void map(Gate gate, const Volume& result, Through through,
                                       Finish finish) {
     // Unpacking again takes fewer registers than keeping the floats.
@@ -87,7 +87,7 @@ class RegisterTile {
       for (std::uint32_t& word : run.word) word = computed_once(word);
     }
     char* to = computed_once(static_cast<char*>(result.data) + offset_);
-    with_gate<kHasGate && !kBackward>(gate, [&](auto tag) {
+    with_gate(std::conditional_t<kBackward, GateList<>, Gates>{}, gate, [&](auto tag) {
       for_each_run([&](int k) {
         float values[4] = {};
         if constexpr (kBackward) Floats::load(gated_ + k * blockDim.x).unpack(values);

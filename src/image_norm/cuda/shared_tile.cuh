@@ -42,18 +42,18 @@ class SharedTile {
   }
 
   // Calls add(gate's tag, channel in the slot, x, incoming gradient) for each element.
-  template <bool kHasGate, class Add>
+  template <class Gates, class Add>
   __device__ __forceinline__ void fold(Gate gate, Add add) const {
     sweep(1, [&](unsigned tile, int room) {
       walk(tile, room, [&](auto& x, const auto& grad, int /*position*/) {
-        replace<kHasGate>(gate, x, grad, add);
+        replace<Gates>(gate, x, grad, add);
       });
     });
   }
 
   // Writes finish(channel in the slot, x, gated), where `gated` is what through() returns for the
   // arguments of fold()'s add().
-  template <bool kHasGate, class Through, class Finish>
+  template <class Gates, class Through, class Finish>
   __device__ __forceinline__ void map(Gate gate, const Volume& result, Through through,
                                       Finish finish) const {
     sweep(-1, [&](unsigned tile, int room) {
@@ -67,7 +67,7 @@ class SharedTile {
                         : staged.global() + channel * result.strides[1] * size_of(result.dtype);
       const std::int64_t step = is_staged ? tiling_.result.item_step : tiling_.result.item_stride;
       walk(tile, room, [&](auto& x, const auto& grad, int position) {
-        replace<kHasGate>(gate, x, grad, [&](auto tag, int j, float value, float incoming) {
+        replace<Gates>(gate, x, grad, [&](auto tag, int j, float value, float incoming) {
           return finish(j, value, through(tag, j, value, incoming));
         });
         x.store(first + position * step, position_step() * step, result.dtype);
@@ -83,10 +83,10 @@ class SharedTile {
   // As many elements as the registers allow.
   static constexpr int kBatch = Block::kRun == 1 ? 7 : kBackward ? 2 : 4;
 
-  template <bool kHasGate, class AnyBatch, class Change>
+  template <class Gates, class AnyBatch, class Change>
   static __device__ __forceinline__ void replace(Gate gate, AnyBatch& x, const AnyBatch& grad,
                                                  Change change) {
-    with_gate<kHasGate>(gate, [&](auto tag) {
+    with_gate(Gates{}, gate, [&](auto tag) {
       x.for_each([&](int k, int j) {
         x.value[k][j] = change(tag, j % Block::kChannels, x.value[k][j], grad.value[k][j]);
       });

@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(plan::kMaxImageThreads)
   const ImageNorm& problem = args.problem;
   const auto add = [&](Total& sums, const ChannelTerms<float>& terms, float x, float grad) {
     float gated = 0;
-    with_gate<Family::kHasGate>(problem.gate, [&](auto gate) {
+    with_gate(typename Family::Gates{}, problem.gate, [&](auto gate) {
       gated = Family::template add_gradient<Gpu, decltype(gate)::value>(sums, terms, x, grad);
     });
     return gated;

@@ -34,7 +34,11 @@ def is_operation(function: object) -> bool:
         is_pytorchs = function.__module__ in ("torch", "torch._C._nn")
     else:
         return False
-    return is_pytorchs and _without_underscore(function.__name__) in _RULES
+    return is_pytorchs and has_rule(function.__name__)
+
+
+def has_rule(name: str) -> bool:
+    return _without_underscore(name) in _RULES
 
 
 def _without_underscore(name: str) -> str:
@@ -72,7 +76,7 @@ class Symbolic(Tensor):
             return _PROPERTIES[name](self._value)
         if name in _QUESTIONS:
             return partial(_QUESTIONS[name], self._value)
-        if _without_underscore(name) in _RULES:
+        if has_rule(name):
             return partial(_apply, name, getattr(Tensor, name), self)
         raise _refusal(name)
 
@@ -155,7 +159,8 @@ def _apply(name: str, function: Callable[..., Any], /, *arguments: Any, **option
         named = named if plain in rules.VIEWS else {}
     if "device" in named:
         named["device"] = first.trace.sample_device
-    sample = function(*map(_sample, given), **{key: _sample(each) for key, each in named.items()})
+    samples = {key: _sample(each) for key, each in named.items()}
+    sample = first.trace.sample_of(partial(function, *map(_sample, given), **samples))
 
     if isinstance(found, list):
         pairs = zip(found, sample, strict=True)

@@ -4,6 +4,7 @@ Each pattern guesses its operands and constants from the expression's parts, wri
 them, and compares the two whole. So a bad guess can miss a match, but never make one.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
@@ -26,8 +27,9 @@ from foldnorm._patching.matcher.algebra import (
     expression,
 )
 from foldnorm._patching.matcher.sizes import CHANNELS, DEPENDS_ON_SIZE, GROUP, MEMBER, Sizes
-from foldnorm._patching.matcher.trace import INPUT, Trace, Value
+from foldnorm._patching.matcher.trace import INPUT, OTHER, Trace, Value
 
+OTHER_SHAPE = "its result does not have the input's shape"
 _Kind = TypeVar("_Kind")
 _X = expression(INPUT)
 _OPERAND_DTYPES = formulas.DTYPES | {torch.float64}
@@ -65,10 +67,8 @@ def match(result: Value, gates: Mapping[Expression, str]) -> Formula:
     trace, dtype = result.trace, result.sample.dtype
     sizes = trace.sizes
     if tuple(map(sizes.placed, result.dimensions)) != sizes.input:
-        raise Unproven("its result does not have the input's shape")
-    exact_enough = {trace.input.sample.dtype, dtype, torch.float32, torch.float64}
-    if lossy := trace.rounded_to - exact_enough or {dtype} - formulas.DTYPES:
-        raise Unproven(f"it rounds to {lossy.pop()}")
+        raise Unproven(OTHER_SHAPE)
+    _check_roundings(result)
     whole = sizes.resolved(result.expression)
     found = list(_Patterns(trace, dtype, gates).formulas(whole))
     if not found:
@@ -88,10 +88,36 @@ def match(result: Value, gates: Mapping[Expression, str]) -> Formula:
     return formula
 
 
+def match_similarity(result: Value) -> formulas.Similarity:
+    """For a trace with a second input."""
+    _check_roundings(result)
+    sizes, whole, y = result.trace.sizes, result.expression, expression(OTHER)
+    for base, axes in product(_atoms(whole, Base), {each.axes for each in _atoms(whole, Mean)}):
+        xy, xx, yy = (algebra.mean(a, axes) * sizes.length(axes) for a in (_X * y, _X**2, y**2))
+        above, below = whole.split(base, -1)[0].constant_term, base.of.constant_term
+        if whole != (xy + float(above)) / (xx + yy - xy + float(below)):
+            continue
+        dims = tuple(dim for dim, own in enumerate(sizes.input) if axes.issuperset(own))
+        left = [() if dim in dims else own for dim, own in enumerate(sizes.input)]
+        for keepdim, shape in ((False, tuple(filter(None, left))), (True, tuple(left))):
+            if result.dimensions == shape and GROUP not in sizes.known:
+                dtype = result.sample.dtype
+                return formulas.Similarity(dims, keepdim, float(above), float(below), dtype)
+    raise Unproven("its arithmetic differs from each of foldnorm's formulas")
+
+
+def _check_roundings(result: Value) -> None:
+    trace, dtype = result.trace, result.sample.dtype
+    exact_enough = {trace.input.sample.dtype, dtype, torch.float32, torch.float64}
+    if lossy := trace.rounded_to - exact_enough or {dtype} - formulas.DTYPES:
+        raise Unproven(f"it rounds to {lossy.pop()}")
+
+
 def _needs_all_assumed(formula: Formula, sizes: Sizes) -> bool:
     """Any other assumption about a size came from a branch, whose other side was not seen."""
     groups, needed = getattr(formula, "groups", None), formula.features(len(sizes.input))
-    return sizes.known.keys() <= {*needed, GROUP} and sizes.known.get(GROUP, groups) == groups
+    assumed = sizes.known.keys() - sizes.given.keys()
+    return assumed <= {*needed, GROUP} and sizes.known.get(GROUP, groups) == groups
 
 
 def _atoms(whole: Expression, kind: type[_Kind]) -> list[_Kind]:
@@ -157,7 +183,9 @@ class _Patterns:
         for atom, gate in product(_atoms(whole, Applied), ("silu", "relu", "gelu")):
             if whole == _GATES[gate](atom.arguments[0]):
                 for form in filter(self._is_for_each_channel, _affine_forms(atom.arguments[0])):
-                    yield from self._group_norm(form, gate)
+                    # Without operands, a row is also an instance. Its own kernels are quicker.
+                    if not self._sizes.given or not any(self._row_norm(form)):
+                        yield from self._group_norm(form, gate)
 
     def _lie_along(self, dims: range, *names: str | None) -> bool:
         """Whether each operand has one value for each position in those dimensions, in order."""
@@ -179,7 +207,7 @@ class _Patterns:
         return (counts | {positions.union(CHANNELS): 1}).get(axes)
 
     def _row_norm(self, form: _Affine) -> Iterator[Formula]:
-        if (spread := _standardization(form.core)) is None:
+        if (spread := _standardization(form.core)) is None or self._trace.used_instance_norm:
             return
         for count in range(1, self._rank + 1):
             dims = range(self._rank - count, self._rank)
@@ -204,8 +232,13 @@ class _Patterns:
 
     def _group_norm(self, form: _Affine, gate: str | None) -> Iterator[Formula]:
         spread = _standardization(form.core)
-        if spread is not None and spread.centered and (groups := self._groups(spread.axes)):
-            yield formulas.GroupNorm(form.weight, form.bias, spread.eps, self._dtype, groups, gate)
+        if spread is None or not spread.centered:
+            return
+        common = (form.weight, form.bias, spread.eps, self._dtype)
+        if self._trace.used_instance_norm and spread.axes == frozenset(range(2, self._rank)):
+            yield formulas.InstanceNorm(*common, gate=gate)
+        elif groups := self._groups(spread.axes):
+            yield formulas.GroupNorm(*common, groups, gate=gate)
 
     def _sample_evo_norm(self, form: _Affine) -> Iterator[Formula]:
         if form.core == _X and form.weight and form.bias:
@@ -254,6 +287,12 @@ class _Patterns:
         update = self._trace.updates[running].replaced(_without_detach)
         count = self._sizes.length(_POSITIONS | {0})
         unbiased = batch_variance * count / (count - 1)
-        momentum = float(update.terms.get(max(unbiased.terms, key=unbiased.terms.__getitem__), 0))
+        largest = max(unbiased.terms, key=unbiased.terms.__getitem__)
+        momentum = float(update.terms.get(largest, 0) / unbiased.terms[largest])
         moved = expression(Symbol(running)) * (1 - momentum) + unbiased * momentum
-        return momentum if update == moved else None
+        # A graph holds count / (count - 1) as a rounded number.
+        is_same = update.terms.keys() == moved.terms.keys() and all(
+            math.isclose(factor, moved.terms[term], rel_tol=1e-12)
+            for term, factor in update.terms.items()
+        )
+        return momentum if is_same else None

@@ -213,6 +213,28 @@ def _group_norm(
     return Result(_affine(x, z, (CHANNELS,), weight, bias), x.dimensions, fitted)
 
 
+def _instance_norm(
+    x: Value,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Result:
+    if running_mean is not None or running_var is not None or not use_input_stats:
+        raise Unproven("it keeps running statistics")
+    if x.dimensions != x.trace.sizes.input:
+        raise Unproven("its instances are not those of the input")
+    _check_unbroadcast(x, (CHANNELS,), weight, bias)
+    x.trace.used_instance_norm = True
+    z = algebra.standardized(x.expression, _axes(x, range(2, len(x.dimensions))), eps, True)
+    shape = sample_shape((CHANNELS,))
+    fitted = (None, None, _fitted(weight, shape), _fitted(bias, shape), True, momentum, eps)
+    return Result(_affine(x, z, (CHANNELS,), weight, bias), x.dimensions, fitted)
+
+
 def _resized(x: Value, dimensions: Dimensions) -> Result:
     return Result(x.expression, dimensions, (sample_shape(dimensions),))
 
@@ -313,6 +335,7 @@ ARITHMETIC: dict[str, Rule] = {name: _opaque(name) for name in _OPAQUE} | {
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,
+    "instance_norm": _instance_norm,
 }
 # Their result may share its memory with their first argument, unless it has another dtype.
 VIEWS: dict[str, Rule] = dict.fromkeys(("to", "type", "type_as"), _cast) | {

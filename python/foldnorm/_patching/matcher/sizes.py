@@ -21,16 +21,23 @@ _ONE = expression(1)
 
 
 class Sizes:
-    """What the traced code has assumed of the input's sizes, and where each operand lies."""
+    """What the traced code has assumed of the input's sizes, and where each operand lies.
 
-    def __init__(self, rank: int) -> None:
+    A graph's sizes are `given`: each is a number, or a `Length` that only a run will know.
+    """
+
+    def __init__(self, rank: int, given: Sequence[Expression] = ()) -> None:
         self.input: Dimensions = tuple(CHANNELS if dim == 1 else (dim,) for dim in range(rank))
-        self.known: dict[Hashable, int] = {}  # by dimension, and the number of groups by `GROUP`
-        self._of_operands: dict[Hashable, int] = {}
+        self.given: dict[Hashable, Expression] = dict(enumerate(given))
+        # By dimension, and the number of groups by `GROUP`.
+        self.known: dict[Hashable, int] = {
+            dim: int(size.constant_term) for dim, size in self.given.items() if size.is_constant
+        }
+        self._of_operands: dict[Hashable, int | Expression] = {}
         self._lengths: dict[Dimension, Expression] = {}
         self._laid_along: dict[Hashable, Dimension] = {}
 
-    def operand(self, name: str, shape: Sequence[int]) -> Dimensions:
+    def operand(self, name: str, shape: Sequence[int | Expression]) -> Dimensions:
         self._of_operands |= {(name, dim): size for dim, size in enumerate(shape)}
         return tuple(() if size == 1 else ((name, dim),) for dim, size in enumerate(shape))
 
@@ -46,8 +53,8 @@ class Sizes:
 
     def _length(self, axis: Hashable) -> Expression:
         if axis == MEMBER:
-            return expression(Length(1)) / Length(GROUP)
-        return expression(self._of_operands.get(axis, Length(axis)))
+            return self._length(1) / Length(GROUP)
+        return expression(self.given.get(axis, self._of_operands.get(axis, Length(axis))))
 
     def resolved(self, size: Expression, only: Hashable = None) -> Expression:
         def replacement(atom: Atom) -> Expression | None:
@@ -110,7 +117,7 @@ class Sizes:
 
     def _taken(self, axes: list[Hashable], size: Any, from_end: bool) -> Dimension:
         """Removes a run of that size. Only a run from the start may split the channels."""
-        if is_literally(size, 1):
+        if is_literally(size, 1) and not self._has_given_one(axes, from_end):
             return ()
         counts = range(1, len(axes) + 1)
         if from_end:
@@ -121,17 +128,29 @@ class Sizes:
         axes[:] = [axis for axis in axes if axis not in run]
         return run
 
+    def _has_given_one(self, axes: list[Hashable], from_end: bool) -> bool:
+        """In a graph, a literal 1 may be the size of a dimension of the input."""
+        outermost = axes[-1 if from_end else 0] if axes else None
+        dim = 1 if outermost == (MEMBER if from_end else GROUP) else outermost
+        return self.given.get(dim) == _ONE
+
     def expanded(self, shape: Dimensions, target: Sequence[Any]) -> Dimensions:
         axes = sum(self.input, ())
         runs = [axes[start:end] for end in range(len(axes) + 1) for start in reversed(range(end))]
         padded = ((),) * (len(target) - len(shape)) + shape
-        wanted = tuple(
-            ()
-            if is_literally(size, -1) or is_literally(size, 1)
-            else self._run_of_size([own] if own else runs, size)
-            for own, size in zip(padded, target, strict=True)
-        )
-        return self.broadcast(shape, wanted)
+        wanted: list[Dimension] = []
+        for own, size in zip(padded, target, strict=True):
+            if is_literally(size, -1) or (is_literally(size, 1) and (own or not self.given)):
+                wanted.append(own)
+            elif own or not self.given:
+                wanted.append(self._run_of_size([own] if own else runs, size))
+            else:  # a number does not say which of two equal sizes it is, so take the next axes
+                wanted.append(self._taken(self._axes_after(wanted), size, from_end=False))
+        return self.broadcast(shape, tuple(wanted))
+
+    def _axes_after(self, dimensions: Sequence[Dimension]) -> list[Hashable]:
+        used = self.placed(sum(dimensions, ()))
+        return [axis for axis in sum(self.input, ()) if axis not in used]
 
     def _run_of_size(self, runs: list[Dimension], size: Any) -> Dimension:
         """The one that needs the fewest assumptions."""

@@ -1,7 +1,9 @@
 """The tensors of one symbolic run, and what was done to them."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from foldnorm._patching.layouts import Layout
 from foldnorm._patching.matcher.algebra import Expression, Symbol, Unproven, expression
 from foldnorm._patching.matcher.sizes import CHANNELS, Dimensions, Sizes
 
-INPUT = Symbol("(input)")
+INPUT, OTHER = Symbol("(input)"), Symbol("(second input)")
 _SAMPLE_SIZE = 4  # the least that splits into several groups of several channels
 
 
@@ -39,23 +41,29 @@ class Trace:
     """`device` is what the code is told, and `sample_device` is where the samples are."""
 
     def __init__(
-        self, dtype: torch.dtype, layout: Layout, device: torch.device, sample_device: torch.device
+        self,
+        dtype: torch.dtype,
+        layout: Layout,
+        device: torch.device,
+        sample_device: torch.device,
+        shape: Sequence[Expression] = (),
     ) -> None:
         self.layout, self.device, self.sample_device = layout, device, sample_device
         self.records_gradients = torch.is_grad_enabled()
-        self.sizes = Sizes(len(layout))
+        self.sizes = Sizes(len(layout), shape)
         self.operands: dict[str, Value] = {}
         self.updates: dict[str, Expression] = {}  # of the operands that were written to
         self.rounded_to: set[torch.dtype] = set()
         self.contiguity: dict[torch.memory_format, bool] = {}  # what was told of the input
         self.assumes_one_device = False
-        shape = sample_shape(self.sizes.input)
+        self.used_instance_norm = False  # which refuses an image of one position
+        small = sample_shape(self.sizes.input)
         strides = [0 if inside is None else _SAMPLE_SIZE**inside for inside in layout]
-        sample = torch.ones(math.prod(shape), dtype=dtype, device=sample_device)
-        sample = sample.as_strided(shape, strides)
+        sample = torch.ones(math.prod(small), dtype=dtype, device=sample_device)
+        sample = sample.as_strided(small, strides)
         self.input = Value(self, expression(INPUT), self.sizes.input, sample, Memory(INPUT.name))
 
-    def operand(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Value:
+    def operand(self, name: str, shape: Sequence[int | Expression], dtype: torch.dtype) -> Value:
         """A tensor other than the input, such as a weight."""
         if 0 in shape:
             raise Unproven(f"its {name} is empty, as a shard can be; patch before sharding")
@@ -65,6 +73,15 @@ class Trace:
             symbol = expression(Symbol(name))
             self.operands[name] = Value(self, symbol, dimensions, sample, Memory(name))
         return self.operands[name]
+
+    def second_input(self, dtype: torch.dtype) -> Value:
+        """A tensor of the input's shape."""
+        sample = self.input.sample.to(dtype)
+        return Value(self, expression(OTHER), self.sizes.input, sample, Memory(INPUT.name))
+
+    def sample_of(self, operation: Callable[[], Any]) -> Any:
+        """What an operation on the samples gives."""
+        return operation()
 
 
 def sample_shape(dimensions: Dimensions) -> list[int]:

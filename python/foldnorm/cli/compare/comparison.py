@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from foldnorm import _binding
-from foldnorm._patching import patch
+from foldnorm._fusing import explain, fuse
 from foldnorm.cli import timing
 from foldnorm.cli.compare import draws, files, models, pairing, speed
 from foldnorm.cli.compare.calls import Caller, NoBackwardError
@@ -17,6 +17,7 @@ from foldnorm.cli.compare.closeness import describe_errors
 from foldnorm.cli.compare.isolation import Say
 from foldnorm.cli.compare.judge import Judge, MismatchError
 from foldnorm.cli.compare.settings import Settings, checked_tolerance
+from foldnorm.cli.compare.trees import copied
 from foldnorm.cli.compare.trials import Trials, next_seed
 from foldnorm.cli.errors import UsageError
 
@@ -40,7 +41,7 @@ def compare(job: files.Job, settings: Settings, say: Say) -> bool:
     )
     pairs = pairing.pair(reference, solution, settings.pair_in_order)
     if make_solution is None:
-        say(f"{job}: {_patch(solution.model)}")
+        say(f"{job}: {_fuse(solution.model, copied(inputs, device))}")
     callers = (
         Caller(reference.model, {name: name for name in reference.initial}, device),
         Caller(solution.model, pairs, device),
@@ -69,10 +70,11 @@ def _arguments(module: ModuleType, function: str, seed: int) -> Any:
     return arguments
 
 
-def _patch(model: torch.nn.Module) -> str:
-    report = patch(model)
-    if not report.patched:
-        raise UsageError(f"it does not define ModelNew, and Model has no norm to patch\n{report}")
+def _fuse(model: torch.nn.Module, inputs: Any) -> str:
+    with torch.no_grad():
+        report = explain(fuse(model), *inputs)
+    if not report.fused:
+        raise UsageError(f"it does not define ModelNew, and Model has nothing to fuse\n{report}")
     return str(report)
 
 

@@ -1,0 +1,201 @@
+"""What can be told of a node in Dynamo's graph."""
+
+import inspect
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from foldnorm._patching.layouts import Order
+from foldnorm._patching.matcher import has_rule, is_operation
+
+_OPERATORS: dict[Any, str] = {
+    **{getattr(operator, name): name for name in ("add", "sub", "mul", "pow", "neg", "matmul")},
+    **{getattr(operator, f"i{name}"): f"{name}_" for name in ("add", "sub", "mul", "pow")},
+    operator.truediv: "div",
+    operator.itruediv: "div_",
+    operator.getitem: "__getitem__",
+}
+_PYTORCH = {"torch", "torch.functional", "torch.nn.functional"}
+_PYTORCH |= {f"torch._C._{each}" for each in ("nn", "linalg", "special", "fft")}
+_UPDATE_BUFFERS = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
+_AUTOCAST = ("_enter_autocast", "_exit_autocast")  # the examples show their effect on each dtype
+_SIZES = (int, torch.SymInt, torch.Size)
+
+
+def example(node: Node) -> Any:
+    """A fake tensor with the node's shape, strides and dtype, or a number."""
+    return node.meta.get("example_value")
+
+
+def is_tensor(node: object) -> bool:
+    """Whether it is a node for a dense tensor, of no subclass, whose sizes Dynamo has seen."""
+    found = example(node) if isinstance(node, Node) else None
+    if type(found) is not torch._subclasses.FakeTensor or found.is_nested:
+        return False
+    return found.layout is torch.strided and None not in map(_hint, (*found.shape, *found.stride()))
+
+
+def _hint(size: Any) -> int | None:
+    return size.node.hint if isinstance(size, torch.SymInt) else size  # type: ignore[no-any-return]
+
+
+def exact(size: Any) -> Any:
+    """An int, or a SymPy expression. Unlike a `SymInt`, it can be compared without a guard."""
+    found = size.node.expr if isinstance(size, torch.SymInt) else size
+    return int(found) if getattr(found, "is_Integer", False) else found
+
+
+def shape(node: Node) -> tuple[Any, ...]:
+    return tuple(map(exact, example(node).shape))
+
+
+def usual_shape(node: Node) -> list[int]:
+    """That of the call which was traced."""
+    return [_hint(size) or 0 for size in example(node).shape]
+
+
+def order(node: Node) -> Order | None:
+    """Of a tensor's dimensions in memory, from the outermost. None if it has gaps or repeats."""
+    sizes, strides = usual_shape(node), [_hint(each) or 0 for each in example(node).stride()]
+    dims = range(len(sizes))
+    for candidate in (tuple(dims), tuple(sorted(dims, key=lambda d: (-strides[d], sizes[d] == 1)))):
+        step = 1
+        for dim in reversed(candidate):
+            if sizes[dim] != 1 and strides[dim] != step:
+                break
+            step *= sizes[dim]
+        else:
+            return _with_batch_first(candidate) if sizes[:1] == [1] else candidate
+    return None
+
+
+def _with_batch_first(found: Order) -> Order:
+    return (0, *(dim for dim in found if dim != 0))
+
+
+def is_contiguous(node: Node) -> bool:
+    return order(node) == tuple(range(example(node).dim()))
+
+
+def name(node: Node) -> str:
+    """Of a tensor's method or of PyTorch's own function, and "" for anything else."""
+    target: Any = node.target
+    if node.op == "call_method":
+        return str(target) if isinstance(example(node.args[0]), Tensor) else ""  # type: ignore[arg-type]
+    if node.op != "call_function":
+        return ""
+    if getattr(target, "__module__", None) in _PYTORCH:
+        return str(target.__name__)
+    return _OPERATORS.get(target, "")
+
+
+def is_known(node: Node) -> bool:
+    """Whether the matcher has a rule for it."""
+    if node.op == "call_function" and node.target not in _OPERATORS:
+        return is_operation(node.target)
+    return has_rule(name(node))
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """Of a function that is written in Python, by name and with the defaults."""
+    bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def is_in_place(node: Node) -> bool:
+    """Whether it writes to its first argument, and returns that."""
+    own = name(node)
+    if own and isinstance(node.target, FunctionType) and arguments(node).get("inplace"):
+        return True
+    return own.endswith("_") and not own.endswith("__")
+
+
+def may_have_effects(node: Node) -> bool:
+    """Whether it may write to a tensor or switch a mode. Anything unknown may."""
+    target: Any = node.target
+    if node.op in ("placeholder", "get_attr", "output") or target is getattr:
+        return False
+    if getattr(target, "__name__", "") in _AUTOCAST or is_size(node):
+        return False
+    if isinstance(target, torch._ops.OpOverload):
+        return bool(target._schema.is_mutable)
+    own = name(node)
+    if not own:
+        is_builtin = getattr(target, "__module__", None) in ("_operator", "math")
+        return not is_builtin or target.__name__.startswith(("i", "set", "del"))
+    is_private = own.startswith("_") and own != "__getitem__"
+    return is_private or is_in_place(node) or "out" in node.kwargs or own in _UPDATE_BUFFERS
+
+
+def is_size(node: Node) -> bool:
+    return isinstance(example(node), _SIZES) and name(node) != "item"
+
+
+def value_users(node: Node) -> list[Node]:
+    """Without those that only ask for a size."""
+    return [user for user in node.users if not is_size(user)]
+
+
+def after(node: Node) -> Iterator[Node]:
+    while (node := node.next).op != "root":
+        yield node
+
+
+def is_undisturbed(part: set[Node]) -> bool:
+    """Whether these nodes may all run at the place of their last."""
+    last = max(part)
+    for node in after(min(part)):
+        if node >= last:
+            break
+        if node not in part and may_have_effects(node):
+            return False
+    return True
+
+
+def is_written_later(tensors: Iterable[Node], start: Node) -> bool:
+    """Whether a node after `start` may write to their memory."""
+    memory = set(map(_memory, tensors))
+    for node in filter(may_have_effects, after(start)):
+        if name(node) in _UPDATE_BUFFERS or isinstance(node.target, torch._ops.HigherOrderOperator):
+            continue
+        written = node.all_input_nodes[: 1 if is_in_place(node) else None]
+        if any(is_tensor(each) and _memory(each) in memory for each in written):
+            return True
+    return False
+
+
+def _memory(node: Node) -> int:
+    return int(example(node).untyped_storage()._cdata)
+
+
+def reached(start: Node, passes: Callable[[Node], bool]) -> set[Node]:
+    """The users of `start`, and in turn of each of them that `passes`."""
+    found: set[Node] = set()
+    waiting = value_users(start)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += value_users(node) if passes(node) else []
+    return found
+
+
+def use_results_of_in_place(graph: Graph) -> None:
+    """After `y.relu_()`, Dynamo goes on naming `y`. This makes the flow of values plain."""
+    for node in graph.nodes:
+        if is_known(node) and is_in_place(node) and is_tensor(node):
+            target = node.all_input_nodes[0]
+            if target.op != "placeholder":
+                for user in [user for user in target.users if user > node]:
+                    user.replace_input_with(target, node)
+
+
+def module_around(node: Node) -> tuple[str, type | None]:
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    path, kind = stack[-1] if stack else ("", None)
+    return path, kind if isinstance(kind, type) else None
