@@ -69,7 +69,7 @@ def split_sloped(
 ) -> tuple[str | None, float | None, Callable[[Tensor], Tensor] | None]:
     """As `split`, for the kernels that have a leaky ReLU too. Its slope comes after the name."""
     if activation in FUSED_SLOPED_ACTIVATIONS:
-        return activation, None, None  # type: ignore[return-value]
+        return activation, None, None
     fused, after = split(activation)
     if type(after) is torch.nn.LeakyReLU and only_runs_forward(after):
         return "leaky_relu", float(after.negative_slope), None

@@ -155,6 +155,8 @@ MONAI = {
 
 
 def medical_model(name):
+    if not hasattr(torch.jit, "interface"):
+        pytest.skip("MONAI needs TorchScript")
     arguments, options = MONAI[name]
     model = getattr(pytest.importorskip("monai").networks.nets, name)(*arguments, **options)
     return model, {"x": torch.randn(2, 1, *([8] * 3 if arguments[0] == 3 else [32] * 2))}

@@ -167,7 +167,8 @@ def test_fuse_in_compile_chains_and_is_undone(device):
 @pytest.mark.slow
 def test_the_backend_needs_no_import_and_fuse_needs_no_inductor():
     scripts = [
-        "import torch; torch.compile(torch.nn.GroupNorm(1, 2), backend='foldnorm')(torch.ones(2, 2))",
+        "import torch\n"
+        "torch.compile(torch.nn.GroupNorm(1, 2), backend='foldnorm')(torch.ones(2, 2))",
         "import sys; sys.modules['triton'] = None; import torch, foldnorm\n"
         "assert 'torch._dynamo' not in sys.modules\n"
         "f = lambda x: torch.nn.functional.layer_norm(x + x, (2,))\n"

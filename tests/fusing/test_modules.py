@@ -2,11 +2,13 @@
 
 import copy
 import functools
+import gc
 import inspect
 import pickle
 import random
 import runpy
 import threading
+import weakref
 from pathlib import Path
 
 import numpy
@@ -19,7 +21,17 @@ from torch.utils.flop_counter import FlopCounterMode
 import foldnorm
 from foldnorm._fusing import blocks, capture
 
-from fusing.oracle import Block, assert_same, fused_twin, kernel_calls, operators_in, stack, step
+from fusing.oracle import (
+    Block,
+    assert_same,
+    fused_twin,
+    kernel_calls,
+    operators_in,
+    perturbed,
+    stack,
+    step,
+)
+from patching import test_changes
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -144,6 +156,68 @@ def test_later_changes_are_followed(kind, x, device):
     CHANGES[kind](model[1])
     CHANGES[kind](fused[1])
     assert_same(step(fused, x), step(model, x))
+
+
+class Around(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x):
+        return self.norm(x + x.sin()).relu()
+
+
+@pytest.mark.parametrize("kind", test_changes.CHANGES)
+def test_changes_to_a_captured_norm_are_followed(kind, device):
+    make, change, _ = test_changes.CHANGES[kind]
+    model, x = perturbed(Around(make())).to(device), torch.randn(test_changes.SQUARE, device=device)
+    fused = fused_twin(model)
+    step(fused, x)
+    for each in (model, fused):
+        change(each.norm)
+        each.to(device)
+    assert_same(step(fused, x), step(model, x))
+
+
+@pytest.mark.parametrize("kind", test_changes.OUTSIDE)
+def test_changes_outside_it_are_followed(kind, device, monkeypatch):
+    make, *arguments = test_changes.OUTSIDE[kind]
+    model, x = perturbed(Around(make())).to(device), torch.randn(test_changes.SQUARE, device=device)
+    fused = fused_twin(model)
+    step(fused, x)
+    monkeypatch.setattr(*arguments, raising=False)
+    assert_same(step(fused, x), step(model, x))
+
+
+def test_a_weight_whose_data_is_replaced(device):
+    model = Around(test_changes.Flexible()).to(device, torch.float16)
+    fused, x = fused_twin(model), torch.randn(2, 12, device=device).half()
+    for _ in range(2):
+        fused(x)
+    found, expected = fused.float()(x), model.float()(x)
+    assert found.dtype == expected.dtype == torch.float32
+    assert_same([found.half()], [expected.half()])
+
+
+def test_a_call_without_arithmetic_runs_once(x):
+    class Skipping(Block):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x
+
+    fused = foldnorm.fuse(Skipping())
+    assert (fused(x) is x, fused.calls) == (True, 1)
+
+
+def test_graphs_keep_no_tensor_alive(x, device):
+    fused, x = foldnorm.fuse(stack(device)), x.clone()
+    step(fused, x), fused(x)
+    references = [weakref.ref(each) for each in (x, *fused.parameters())]
+    gc.collect()  # what tracing left
+    del fused, x
+    assert [each() for each in references] == [None] * len(references)
 
 
 class Checkpointed(nn.Module):

@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from foldnorm._fusing import capture, selection
 from foldnorm._fusing.capture import Capture
+from foldnorm._fusing.structure import Structure
 from foldnorm._patching import classes, patch, recognition
 from foldnorm._patching.modes import current_modes
 from foldnorm._patching.observers import PLAIN_TENSORS, only_runs_forward
@@ -24,14 +25,27 @@ _NODES_OF_A_START = 10
 
 
 # Stored pickles name these two classes and `awaiting_state`.
-class Captures(dict[Hashable, dict[Hashable, Capture]]):
-    """By mode and by structure. Shared by the blocks of a model, and by its copies.
+class Captures:
+    """Shared by the blocks of a model, and by its copies. A pickle holds none of the graphs."""
 
-    A pickle holds none of the graphs.
-    """
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._by_mode: dict[Hashable, dict[Hashable, Capture]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Captures, ()
+
+    def number_of(self, structure: Structure) -> int:
+        """It is quicker to look up than the structure's key."""
+        return self._numbers.setdefault(structure.key, len(self._numbers))
+
+    def find(self, forward: Callable[..., Any], mode: Hashable, kind: Hashable) -> Capture | None:
+        """None for a new kind of block, once the mode has had its share of tracing."""
+        alike = self._by_mode.setdefault(mode, {})
+        if (found := alike.get(kind)) is None:
+            spent = sum(_NODES_OF_A_START + each.traced_nodes for each in list(alike.values()))
+            found = None if spent > _MOST_NODES else alike.setdefault(kind, Capture(forward))
+        return found
 
 
 class Block:
@@ -39,7 +53,7 @@ class Block:
 
     def __init__(self, captures: Captures) -> None:
         self._captures = captures
-        self._structures: dict[bool, int] = {}  # in training, and not
+        self._structure: tuple[Structure, int] | None = None
         self.latest: Capture | None = None
         self.reason = ""  # why the latest call was not offered to a graph
         self._was_observed = False
@@ -65,18 +79,14 @@ class Block:
         if self._was_observed or capture.is_observed():
             self._was_observed, self.reason = True, "a hook, a mode or a tracer sees its calls"
             return forward(*arguments, **options)
-        if (structure := self._structures.get(module.training)) is None:
-            structure = self._structures[module.training] = hash(
-                tuple(map(_form, module.modules()))
-            )
-        alike = self._captures.setdefault((module.training, current_modes()), {})
-        key = (forward, structure, *((tensors[0].dtype, tensors[0].device) if tensors else ()))
-        if (found := alike.get(key)) is None:
-            if sum(_NODES_OF_A_START + each.traced_nodes for each in alike.values()) > _MOST_NODES:
-                self.reason = "the model has too many kinds of block to capture them all"
-                return forward(*arguments, **options)
-            found = alike[key] = Capture(forward)
-        self.latest, self.reason = found, ""
+        if (known := self._structure) is None or not known[0].holds(module):
+            structure = Structure(module)
+            known = self._structure = structure, self._captures.number_of(structure)
+        kind = (known[1], tensors[0].dtype, tensors[0].device) if tensors else known[1]
+        self.latest = found = self._captures.find(forward, (module.training, current_modes()), kind)
+        self.reason = "" if found else "the model has too many kinds of block to capture them all"
+        if found is None:
+            return forward(*arguments, **options)
         return capture.call(found, forward, arguments, options, lambda: self._may_capture(module))
 
     def _may_capture(self, module: Module) -> bool:
@@ -104,13 +114,6 @@ def _is_plain(values: Any, tensors: list[Tensor]) -> bool:
     return True
 
 
-def _form(module: Module) -> Hashable:
-    """Dynamo makes a graph for each size of a parameter, and for each rate of a dropout."""
-    held = module._parameters.values()
-    rates = tuple(each for each in vars(module).values() if module.training and type(each) is float)
-    return type(module), rates, *(each.shape for each in held if type(each) in PLAIN_TENSORS)  # type: ignore[union-attr]
-
-
 def _is_compiled(module: Module) -> bool:
     return module._compiled_call_impl is not None or hasattr(module, "_torchdynamo_orig_callable")
 
@@ -125,7 +128,8 @@ def fuse_model(model: Module) -> None:
     for module in model.modules():
         if selection.is_candidate(module) and not selection.reason_against(module):
             with suppress(recognition.NoMatchError):
-                classes.change_class(module, _fused_class(type(module)))
+                original: Any = type(module)
+                classes.change_class(module, _fused_class(original))
                 vars(module)[classes.BLOCK] = Block(captures)
 
 
@@ -146,11 +150,11 @@ def _fused_class(original: Any) -> type[Module]:
     def reduce(self: Module, _protocol: int) -> tuple[Any, ...]:
         return awaiting_state, (original,), self.__getstate__()  # type: ignore[no-untyped-call]
 
-    members = {"__reduce_ex__": reduce}
+    members: dict[str, Any] = {"__reduce_ex__": reduce}
     if selection.makes_norm(original):
         members["__setattr__"] = set_attribute
     return classes.with_forward(original, original.forward, forward, members)
 
 
-def awaiting_state(original: type[Module]) -> Module:
+def awaiting_state(original: Any) -> Module:
     return object.__new__(_fused_class(original))

@@ -27,7 +27,12 @@ NOTHING_TO_FUSE = "it has nothing to fuse"
 _UNTRACEABLE = "Dynamo cannot capture it as one graph"
 _MOST_GRAPHS = 8  # sizes that vary need two or three; more means that some value never repeats
 _SETTINGS = {
-    "skip_nnmodule_hook_guards": False,  # or a later hook would never run
+    # Dynamo's defaults miss a later hook, `parameter.data = ...` and all changes under FSDP.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "skip_fsdp_guards": False,
     "recompile_limit": 2 * _MOST_GRAPHS,
     "suppress_errors": False,
     "trace_numpy": False,  # it would be replaced by PyTorch's arithmetic and random numbers
@@ -60,17 +65,20 @@ def is_observed() -> bool:
         or torch._C._len_torch_dispatch_stack()
         or (torch._C._is_torch_function_mode_enabled() and is_under_foreign_mode())
         or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()  # type: ignore[attr-defined]
+        or torch._C._get_tracing_state()
         or torch._C._dynamo.eval_frame.get_eval_frame_callback()
     )
 
 
 def _entry_to(function: Callable[..., Any]) -> Callable[..., Any]:
     """Traced, it is the function. Run as it is, because no graph holds, it only says so."""
-    is_traced, missed = is_dynamo_compiling, MISSED
+    is_traced, missed, empty = is_dynamo_compiling, MISSED, torch.empty
 
     def entry(*arguments: Any, **options: Any) -> Any:
-        return function(*arguments, **options) if is_traced() else missed
+        if not is_traced():
+            return missed
+        empty(0)  # without a node Dynamo would run the call, and never show it to the backend
+        return function(*arguments, **options)
 
     # Dynamo keeps graphs by code object, and notes which sizes vary by its name.
     code = entry.__code__.replace(co_name=f"fused_{next(_numbers)}")
@@ -125,13 +133,14 @@ class Capture:
                 return str(inner)
             first_line = str(inner).strip().partition("\n")[0]
             return f"{_UNTRACEABLE}: {first_line}"
-        return "Dynamo is turned off, or it computes nothing"
+        return "Dynamo is turned off"
 
     def _rewritten(self, module: GraphModule, _inputs: Any) -> Callable[..., Any]:
+        module.graph.erase_node(module.graph.find_nodes(op="call_function", target=torch.empty)[0])
         self.traced_nodes += len(module.graph.nodes)
         for node in module.graph.nodes:  # checkpointing, for one, would be lost
             if isinstance(node.target, torch._ops.HigherOrderOperator):
-                raise _DeclinedError(f"it uses {node.target.name()}, which needs a compiler")
+                raise _DeclinedError(f"it uses {node.target.__name__}, which needs a compiler")
         findings = rewrite(module.graph, for_inductor=False)
         self.left = [each for each in findings if each.reason]
         if any(each.reason and classes.is_patched(each.owner) for each in findings):

@@ -18,7 +18,6 @@ _ORIGINALS = weakref.WeakKeyDictionary[Callable[..., Any], Callable[..., Any]]()
 def fuse_function(function: Callable[..., Any]) -> Callable[..., Any]:
     function, captures = original_of(function), dict[Modes, Capture]()
 
-    @functools.wraps(function)
     def fused(*arguments: Any, **options: Any) -> Any:
         if is_dynamo_compiling() or capture.is_observed():
             return function(*arguments, **options)
@@ -28,7 +27,7 @@ def fuse_function(function: Callable[..., Any]) -> Callable[..., Any]:
 
     fused.__code__ = fused.__code__.replace()  # torch.compile limits the graphs of a code object
     _ORIGINALS[fused] = function
-    return fused
+    return functools.update_wrapper(fused, function)
 
 
 def original_of(function: Callable[..., Any]) -> Callable[..., Any]:

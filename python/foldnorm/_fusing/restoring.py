@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 def restoring(models: Iterable[Module]) -> Iterator[None]:
     """Within it, each buffer is a copy. Parameters are not, which would double the memory."""
     modules = list(dict.fromkeys(each for model in models for each in model.modules()))
-    if any(is_lazy(each) for module in modules for each in module._parameters.values()):
+    if any(is_lazy(each) for module in modules for each in module.parameters(recurse=False)):
         raise ValueError(
             "foldnorm: the model's parameters wait for a first input; explain it after that"
         )

@@ -9,6 +9,7 @@ import functools
 import inspect
 from collections.abc import Iterator
 from types import CodeType, FunctionType
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -31,7 +32,7 @@ def is_candidate(module: Module) -> bool:
     """Whether it holds a norm, or its code may compute a formula."""
     if classes.is_changed(module) or is_ours(module) or isinstance(module, _CONTAINERS):
         return False
-    names = names_in(type(module))
+    names = _names_in(module)
     may_fold = names & (_NORMS | _SPREADS | _CLASSES) or (
         names & {"mean", "sum"} and names & {"rsqrt", "/"}
     )
@@ -43,8 +44,8 @@ def holds_norm(module: Module) -> bool:
     return not isinstance(module, _CONTAINERS) and any(map(_stands_for_norm, _parts(module)))
 
 
-def makes_norm(kind: type[Module]) -> bool:
-    return bool(names_in(kind) & _CLASSES)
+def makes_norm(kind: Any) -> bool:
+    return bool(_names_in_class(kind) & _CLASSES)
 
 
 def reason_against(module: Module) -> str:
@@ -53,13 +54,13 @@ def reason_against(module: Module) -> str:
         return TOO_LARGE
     if any(isinstance(each, getattr(torch.jit, "ScriptModule", ())) for each in inside):
         return "it is compiled by TorchScript"
-    if any(_COMPILED in names_in(type(each)) for each in inside):
+    if any(_COMPILED in _names_in(each) for each in inside):
         return "it calls code that is compiled already"
     return ""
 
 
 def has_functional_norm(module: Module) -> bool:
-    return not is_ours(module) and bool(names_in(type(module)) & (_NORMS | _OTHER_NORMS))
+    return not is_ours(module) and bool(_names_in(module) & (_NORMS | _OTHER_NORMS))
 
 
 def is_ours(module: Module) -> bool:
@@ -90,12 +91,18 @@ def _is_stack(module: Module) -> bool:
     return sum(any(map(_is_norm, each.modules())) for each in blocks) > 1
 
 
+def _names_in(module: Module) -> frozenset[str]:
+    kind: Any = type(module)
+    return _names_in_class(kind)
+
+
 @functools.lru_cache(maxsize=4096)
-def names_in(kind: type[Module]) -> frozenset[str]:
+def _names_in_class(kind: Any) -> frozenset[str]:
     """Those in `forward`, and in the methods and nearby functions that it names. "/" stands for a
     division."""
     names: set[str] = set()
-    seen, waiting = set(), [kind.forward]
+    seen: set[FunctionType] = set()
+    waiting: list[Any] = [kind.forward]
     while waiting:
         function = waiting.pop()
         if hasattr(function, "_torchdynamo_orig_callable"):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from foldnorm._fusing.rewriter import neighbours, nodes, regions
+from foldnorm._fusing.rewriter import neighbours, nodes, own_operators, regions
 from foldnorm._fusing.rewriter.emission import replace
 from foldnorm._fusing.rewriter.fusion import Fusion
 from foldnorm._patching.formulas import Gated
@@ -39,7 +39,9 @@ def rewrite(graph: Graph, for_inductor: bool) -> list[Finding]:
         try:
             fusion = regions.fusion_at(anchor)
         except Unproven as reason:
-            if regions.is_surely_norm(anchor):
+            if own := own_operators.name(anchor):
+                findings.append(Finding(path, owner, own, was_ours=True))
+            elif regions.is_surely_norm(anchor):
                 findings.append(Finding(path, owner, reason=str(reason)))
             continue
         seen |= fusion.replaced

@@ -47,7 +47,7 @@ def _length(size: Any) -> Expression:
 @contextmanager
 def on_real_tensors() -> Iterator[None]:
     """With gradients, so that a `detach` counts."""
-    with torch._subclasses.fake_tensor.unset_fake_temporarily(), torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch._subclasses.fake_tensor.unset_fake_temporarily(), torch.enable_grad():
         yield
 
 
@@ -76,7 +76,7 @@ def evaluate(part: Iterable[Node], x: Node, second: Node | None, output: Node) -
             return number(found)
         if isinstance(found, (float, torch.SymFloat)):
             if node.target in _ARITHMETIC:
-                return node.target(*map_arg(node.args, value))  # type: ignore[operator]
+                return node.target(*map_arg(node.args, value))
             return float(found)  # the graph then holds for this value alone
         raise Unproven("one of its operands is not a plain tensor on the input's device")
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -133,9 +134,8 @@ def _is_addition(node: Node) -> bool:
     """Of two tensors, without broadcasting."""
     if nodes.name(node) != "add" or node.kwargs or len(node.args) != 2 or not nodes.is_tensor(node):
         return False
-    return all(
-        nodes.is_tensor(each) and nodes.shape(each) == nodes.shape(node) for each in node.args
-    )  # type: ignore[arg-type]
+    terms: tuple[Any, ...] = node.args
+    return all(nodes.is_tensor(each) and nodes.shape(each) == nodes.shape(node) for each in terms)
 
 
 def _only_moves(node: Node) -> bool:

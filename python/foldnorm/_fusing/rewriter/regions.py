@@ -136,7 +136,7 @@ def _between(x: Node, second: Node | None, ends: list[Node], enters_operands: bo
     if any(map(nodes.is_in_place, part)) and _is_used_outside(part - {ends[0]}, part):
         raise Unproven("it changes a tensor in place that something else uses")
     waiting = [each for node in part for each in node.all_input_nodes] if enters_operands else []
-    prepared = set()
+    prepared: set[Node] = set()
     while waiting:
         if (node := waiting.pop()) not in part | inputs | prepared and _prepares_operand(node, x):
             prepared.add(node)
