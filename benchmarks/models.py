@@ -122,7 +122,8 @@ EAGER_MODES: dict[str, Callable[[Any], Any]] = {
     "patch": _patched,
     "fuse": foldnorm.fuse,
 }
-MODES = EAGER_MODES | {
+MODES: dict[str, Callable[[Any], Any]] = {
+    **EAGER_MODES,
     "compile": torch.compile,
     "patch+compile": lambda model: torch.compile(_patched(model)),
     "backend": partial(torch.compile, backend="foldnorm"),
@@ -196,7 +197,7 @@ def main() -> None:
         prepared.result()
     # Compiling takes minutes, so it goes side by side. The others take turns, to fit in memory.
     turns = [[mode] for mode in EAGER_MODES] + [[mode for mode in MODES if mode not in EAGER_MODES]]
-    first = {}
+    first: dict[tuple[str, str], list[float]] = {}
     for modes in turns:
         started = {job: worker.submit(_warm_up) for job, worker in jobs.items() if job[1] in modes}
         first |= {job: each.result() for job, each in started.items()}
