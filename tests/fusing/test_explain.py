@@ -135,3 +135,16 @@ def test_offloaded_models(is_offloaded_first, device):
     assert kernel_calls(model, x.to(device)) == 7
     foldnorm.unpatch(model)
     assert kernel_calls(model, x.to(device)) == 0
+
+
+def test_fuse_leaves_what_is_excluded():
+    model, x = foldnorm.fuse(stack(depth=2), exclude="0.norm2"), torch.randn(2, 16)
+    assert kernel_calls(model, x) == 4
+    assert type(model[0].norm2) is nn.LayerNorm
+    with pytest.raises(TypeError, match="got a function"):
+        foldnorm.fuse(torch.sin, exclude="0")
+
+
+def test_a_stem_before_a_stack_takes_its_activation():
+    model = nn.Sequential(nn.InstanceNorm1d(5), nn.ReLU(), Block(), Block())
+    assert summary(foldnorm.explain(model, torch.randn(2, 5, 16)))[0] == "instance_norm relu"

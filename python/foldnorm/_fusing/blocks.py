@@ -13,7 +13,15 @@ from torch.nn import Module
 from foldnorm._fusing import capture, selection
 from foldnorm._fusing.capture import Capture
 from foldnorm._fusing.structure import Structure
-from foldnorm._patching import classes, patch, recognition
+from foldnorm._patching import (
+    Choice,
+    classes,
+    models_in,
+    named_modules,
+    passed_over,
+    patch,
+    recognition,
+)
 from foldnorm._patching.modes import current_modes
 from foldnorm._patching.observers import PLAIN_TENSORS, only_runs_forward
 
@@ -70,7 +78,7 @@ class Block:
         """The module is the first argument."""
         module = arguments[0]
         tensors: list[Tensor] = []
-        if not (_is_plain(options.values(), tensors) and _is_plain(arguments[1:], tensors)):
+        if not _is_plain((*arguments[1:], *options.values()), tensors):
             self.reason = "it is called with an object that may change, such as a cache"
             return forward(*arguments, **options)
         # Checkpointing repeats a call in the backward pass, and needs it to save the same tensors.
@@ -82,12 +90,15 @@ class Block:
         if (known := self._structure) is None or not known[0].holds(module):
             structure = Structure(module)
             known = self._structure = structure, self._captures.number_of(structure)
+        elif self.latest and (result := self.latest.run(arguments, options)) is not capture.MISSED:
+            self.reason = ""
+            return result
         kind = (known[1], tensors[0].dtype, tensors[0].device) if tensors else known[1]
         self.latest = found = self._captures.find(forward, (module.training, current_modes()), kind)
         self.reason = "" if found else "the model has too many kinds of block to capture them all"
         if found is None:
             return forward(*arguments, **options)
-        return capture.call(found, forward, arguments, options, lambda: self._may_capture(module))
+        return found.call(arguments, options, lambda: self._may_capture(module))
 
     def _may_capture(self, module: Module) -> bool:
         """Hooks and wrappers are run as they are, and not traced."""
@@ -122,11 +133,13 @@ def block_of(module: Module) -> Block | None:
     return vars(module).get(classes.BLOCK)
 
 
-def fuse_model(model: Module) -> None:
-    patch(model)
-    captures = Captures()
-    for module in model.modules():
-        if selection.is_candidate(module) and not selection.reason_against(module):
+def fuse_model(model: object, include: Choice = None, exclude: Choice = None) -> None:
+    patch(model, include=include, exclude=exclude)
+    refused, captures = passed_over(model, include, exclude), Captures()
+    for _, module in named_modules(models_in(model)):
+        if not selection.is_candidate(module) or selection.reason_against(module):
+            continue
+        if refused.keys().isdisjoint(module.modules()):
             with suppress(recognition.NoMatchError):
                 original: Any = type(module)
                 classes.change_class(module, _fused_class(original))

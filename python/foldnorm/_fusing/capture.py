@@ -15,6 +15,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
 from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 
@@ -22,10 +23,13 @@ from foldnorm._fusing.rewriter import Finding, rewrite
 from foldnorm._patching import classes, routing
 from foldnorm._patching.observers import GLOBAL_HOOKS, is_under_foreign_mode
 
+Arguments = tuple[Any, ...]
+Options = dict[str, Any]
 MISSED: Any = object()
 NOTHING_TO_FUSE = "it has nothing to fuse"
 _UNTRACEABLE = "Dynamo cannot capture it as one graph"
 _MOST_GRAPHS = 8  # sizes that vary need two or three; more means that some value never repeats
+_RUN_ONLY = False  # Dynamo's callback that looks graphs up, and makes none
 _SETTINGS = {
     # Dynamo's defaults miss a later hook, `parameter.data = ...` and all changes under FSDP.
     "skip_nnmodule_hook_guards": False,
@@ -35,6 +39,7 @@ _SETTINGS = {
     "skip_fsdp_guards": False,
     "recompile_limit": 2 * _MOST_GRAPHS,
     "suppress_errors": False,
+    "record_runtime_overhead": False,  # which is itself 3 µs of each call
     "trace_numpy": False,  # it would be replaced by PyTorch's arithmetic and random numbers
 }
 _capturing = threading.RLock()  # the settings may be the whole process's
@@ -44,7 +49,7 @@ _numbers = itertools.count()
 
 class _ThreadState(threading.local):
     findings: Sequence[Finding] = ()  # of the graph that ran last
-    listener: Callable[[tuple[Any, ...], list[Finding]], None] | None = None
+    listener: Callable[[Arguments, list[Finding]], None] | None = None
 
 
 thread = _ThreadState()
@@ -66,8 +71,101 @@ def is_observed() -> bool:
         or (torch._C._is_torch_function_mode_enabled() and is_under_foreign_mode())
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
-        or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+        or get_eval_frame_callback()
     )
+
+
+class Capture:
+    """The graphs of one function in one mode. Dynamo's guards decide which holds for a call."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._entry, self._backend = function, _entry_to(function), self._rewritten
+        self._has_graphs = False
+        self.traced_nodes = 0
+        self.reason = ""  # why no more graphs are made
+        self.left: list[Finding] = []  # the norms of the graph that was declined
+
+    def run(self, arguments: Arguments, options: Options) -> Any:
+        """`MISSED` if no graph holds, and then nothing has run."""
+        if not self._has_graphs:
+            return MISSED
+        earlier = set_eval_frame(_RUN_ONLY)  # `torch._dynamo.run` takes 8 µs more
+        try:
+            result = self._entry(*arguments, **options)
+        finally:
+            set_eval_frame(earlier)
+        if thread.listener is not None and result is not MISSED:
+            thread.listener(arguments, list(thread.findings))
+        return result
+
+    def call(
+        self, arguments: Arguments, options: Options, may_trace: Callable[[], bool] = lambda: True
+    ) -> Any:
+        """Through a graph if there is one or one can be made, and else the function itself."""
+        if (result := self.run(arguments, options)) is not MISSED:
+            return result
+        reason = self.reason
+        if not reason and not routing.is_capturing_cuda_graph() and may_trace():
+            reason = self._add_graph(arguments, options)
+            if not reason and (result := self.run(arguments, options)) is not MISSED:
+                return result
+            reason = reason or "its graph does not hold even for the call that made it"
+        result = self._function(*arguments, **options)
+        self.reason = reason  # only now, since a call that fails says nothing of the next
+        return result
+
+    def _add_graph(self, arguments: Arguments, options: Options) -> str:
+        """For this call, without running it. If that fails, it gives the reason."""
+        from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+
+        if len(_debug_get_cache_entry_list(self._entry)) >= _MOST_GRAPHS:
+            return "it needs a new graph too often"
+        # Libraries ask `is_compiling()` to choose other code, but the graph stands for the eager
+        # one. So they are told so only if their eager code cannot be traced.
+        reason = self._trace(arguments, options, is_compiling=False)
+        if reason.startswith(_UNTRACEABLE):
+            reason = self._trace(arguments, options, is_compiling=True)
+        return reason
+
+    def _trace(self, arguments: Arguments, options: Options, is_compiling: bool) -> str:
+        try:
+            with _only_capturing(is_compiling):
+                compiled = torch.compile(self._entry, backend=self._backend, fullgraph=True)
+                compiled(*arguments, **options)
+        except _CapturedError:
+            self._has_graphs = True
+            return ""
+        except Exception as error:
+            inner = getattr(error, "inner_exception", error)
+            if isinstance(inner, _DeclinedError):
+                return str(inner)
+            first_line = str(inner).strip().partition("\n")[0]
+            return f"{_UNTRACEABLE}: {first_line}"
+        return "Dynamo is turned off"
+
+    def _rewritten(self, module: GraphModule, _inputs: Any) -> Callable[..., Any]:
+        graph = module.graph
+        graph.erase_node(graph.find_nodes(op="call_function", target=torch.empty)[0])
+        self.traced_nodes += len(graph.nodes)
+        for node in graph.nodes:  # checkpointing, for one, would be lost
+            if isinstance(node.target, torch._ops.HigherOrderOperator):
+                raise _DeclinedError(f"it uses {node.target.__name__}, which needs a compiler")
+        findings = rewrite(graph, for_inductor=False)
+        self.left = [each for each in findings if each.reason]
+        if any(each.reason and classes.is_patched(each.owner) for each in findings):
+            raise _DeclinedError("its graph would lose a norm that is patched")
+        if not any(map(_is_gain, findings)):
+            raise _DeclinedError(NOTHING_TO_FUSE)
+        module.recompile()
+        forward = module.forward
+
+        def run(*inputs: Any) -> Any:
+            if routing.thread.is_captured_by_fuse:
+                raise _CapturedError
+            thread.findings = findings
+            return forward(*inputs)
+
+        return run
 
 
 def _entry_to(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -85,78 +183,6 @@ def _entry_to(function: Callable[..., Any]) -> Callable[..., Any]:
     # It finds other globals by importing their module, which fails for a file loaded by its path.
     namespace = getattr(inspect.unwrap(function), "__globals__", globals())
     return FunctionType(code, namespace, closure=entry.__closure__)
-
-
-class Capture:
-    """The graphs of one function in one mode. Dynamo's guards decide which holds for a call."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._entry, self._backend = _entry_to(function), self._rewritten
-        self.traced_nodes = 0
-        self._run: Callable[..., Any] | None = None
-        self.reason = ""  # why no more graphs are made
-        self.left: list[Finding] = []  # the norms of the graph that was declined
-
-    def run(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        """`MISSED` if no graph holds, and then nothing has run."""
-        result = MISSED if self._run is None else self._run(*arguments, **options)
-        if thread.listener is not None and result is not MISSED:
-            thread.listener(arguments, list(thread.findings))
-        return result
-
-    def add_graph(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> str:
-        """For this call, without running it. If that fails, it gives the reason."""
-        from torch._dynamo.eval_frame import _debug_get_cache_entry_list
-
-        if len(_debug_get_cache_entry_list(self._entry)) >= _MOST_GRAPHS:
-            return "it needs a new graph too often"
-        # Libraries ask `is_compiling()` to choose other code, but the graph stands for the eager
-        # one. So they are told so only if their eager code cannot be traced.
-        reason = self._trace(arguments, options, is_compiling=False)
-        if reason.startswith(_UNTRACEABLE):
-            reason = self._trace(arguments, options, is_compiling=True)
-        return reason
-
-    def _trace(
-        self, arguments: tuple[Any, ...], options: dict[str, Any], is_compiling: bool
-    ) -> str:
-        try:
-            with _only_capturing(is_compiling):
-                compiled = torch.compile(self._entry, backend=self._backend, fullgraph=True)
-                compiled(*arguments, **options)
-        except _CapturedError:
-            self._run = torch._dynamo.run(self._entry)
-            return ""
-        except Exception as error:
-            inner = getattr(error, "inner_exception", error)
-            if isinstance(inner, _DeclinedError):
-                return str(inner)
-            first_line = str(inner).strip().partition("\n")[0]
-            return f"{_UNTRACEABLE}: {first_line}"
-        return "Dynamo is turned off"
-
-    def _rewritten(self, module: GraphModule, _inputs: Any) -> Callable[..., Any]:
-        module.graph.erase_node(module.graph.find_nodes(op="call_function", target=torch.empty)[0])
-        self.traced_nodes += len(module.graph.nodes)
-        for node in module.graph.nodes:  # checkpointing, for one, would be lost
-            if isinstance(node.target, torch._ops.HigherOrderOperator):
-                raise _DeclinedError(f"it uses {node.target.__name__}, which needs a compiler")
-        findings = rewrite(module.graph, for_inductor=False)
-        self.left = [each for each in findings if each.reason]
-        if any(each.reason and classes.is_patched(each.owner) for each in findings):
-            raise _DeclinedError("its graph would lose a norm that is patched")
-        if not any(map(_is_gain, findings)):
-            raise _DeclinedError(NOTHING_TO_FUSE)
-        module.recompile()
-        forward = module.forward
-
-        def run(*inputs: Any) -> Any:
-            if routing.thread.is_captured_by_fuse:
-                raise _CapturedError
-            thread.findings = findings
-            return forward(*inputs)
-
-        return run
 
 
 def _is_gain(finding: Finding) -> bool:
@@ -181,24 +207,3 @@ def _only_capturing(is_compiling: bool) -> Iterator[None]:
         finally:
             routing.thread.is_captured_by_fuse = False
             random.setstate(state)
-
-
-def call(
-    capture: Capture,
-    function: Callable[..., Any],
-    arguments: tuple[Any, ...],
-    options: dict[str, Any],
-    may_capture: Callable[[], bool],
-) -> Any:
-    """Through a graph if there is one or one can be made, and else `function` itself."""
-    if (result := capture.run(arguments, options)) is not MISSED:
-        return result
-    reason = capture.reason
-    if not reason and not routing.is_capturing_cuda_graph() and may_capture():
-        reason = capture.add_graph(arguments, options)
-        if not reason and (result := capture.run(arguments, options)) is not MISSED:
-            return result
-        reason = reason or "its graph does not hold even for the call that made it"
-    result = function(*arguments, **options)
-    capture.reason = reason  # only now, since a call that fails says nothing of the next
-    return result

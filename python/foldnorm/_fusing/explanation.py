@@ -87,10 +87,9 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanat
     owner = getattr(model, "__self__", model)
     models, heard = models_in(owner), _Heard()
     with restoring(models.values()), heard.listening():
-        for each in models.values():
-            blocks.fuse_model(each)
         if not models:
             return heard.of_function(model, args, kwargs)
+        blocks.fuse_model(owner)
         (model if owner is model else getattr(owner, model.__name__))(*args, **kwargs)
         return heard.of_modules(dict(named_modules(models)))
 
@@ -138,7 +137,7 @@ class _Heard:
     def of_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Explanation:
         function = original_of(function)
         own = capture.Capture(function)
-        capture.call(own, function, args, kwargs, lambda: True)
+        own.call(args, kwargs)
         if own.reason and not own.left and own.reason != capture.NOTHING_TO_FUSE:
             return Explanation(left=[Left("", own.reason)])
         findings = own.left if own.reason else self._graphs[-1][1]
@@ -179,7 +178,10 @@ class _Heard:
             return Left(name, _NOT_CALLED)
         proof, has_run = self._calls[module]
         if proof is None or proof.call is None or not has_run:
-            return Left(name, (proof and proof.reason) or "there is no kernel for its input")
+            return Left(
+                name,
+                (proof and proof.reason) or "no proof covers its input's shape, strides or class",
+            )
         formula = proof.call.formula
         took = (formula.gate,) if isinstance(formula, Gated) and formula.gate else ()
         return Fused(name, formula.title, took, note)

@@ -23,7 +23,7 @@ def fuse_function(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*arguments, **options)
         if (found := captures.get(modes := current_modes())) is None:
             found = captures[modes] = Capture(function)
-        return capture.call(found, function, arguments, options, lambda: True)
+        return found.call(arguments, options)
 
     fused.__code__ = fused.__code__.replace()  # torch.compile limits the graphs of a code object
     _ORIGINALS[fused] = function

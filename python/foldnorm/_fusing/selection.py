@@ -8,6 +8,7 @@ import dis
 import functools
 import inspect
 from collections.abc import Iterator
+from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -19,6 +20,8 @@ from foldnorm._patching import classes, recognition
 TOO_LARGE = "it is too large to capture"
 _CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict)
 _LISTS = (*_CONTAINERS, torch.nn.Sequential)
+_ACTIVATIONS = (torch.nn.ReLU, torch.nn.LeakyReLU, torch.nn.SiLU, torch.nn.GELU)
+_PASSING = (torch.nn.Identity, torch.nn.Dropout)
 # Dynamo traces about a hundred modules in a second.
 _MOST_MODULES = 256
 _NORMS = {"layer_norm", "rms_norm", "group_norm", "instance_norm"}
@@ -50,7 +53,8 @@ def makes_norm(kind: Any) -> bool:
 
 def reason_against(module: Module) -> str:
     inside = list(module.modules())
-    if len(inside) > _MOST_MODULES or any(map(_is_stack, inside)):
+    is_stack = any(map(_is_stack, inside)) and not _activates_own_norm(module)
+    if is_stack or len(inside) > _MOST_MODULES:
         return TOO_LARGE
     if any(isinstance(each, getattr(torch.jit, "ScriptModule", ())) for each in inside):
         return "it is compiled by TorchScript"
@@ -81,6 +85,12 @@ def _stands_for_norm(module: Module) -> bool:
     """It is one, or a wrapper such as an adaptive norm."""
     is_named_so = "norm" in type(module).__name__.lower()
     return _is_norm(module) or (is_named_so and any(map(_is_norm, module.children())))
+
+
+def _activates_own_norm(module: Module) -> bool:
+    """As a stem does, on a model's largest images. That is worth the tracing of its blocks too."""
+    pairs = pairwise(each for each in module.children() if not isinstance(each, _PASSING))
+    return any(_is_norm(first) and isinstance(second, _ACTIVATIONS) for first, second in pairs)
 
 
 def _is_stack(module: Module) -> bool:

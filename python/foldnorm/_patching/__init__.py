@@ -42,16 +42,14 @@ def patch(model: Any, *, include: Choice = None, exclude: Choice = None) -> Patc
 
     `include` and `exclude` are name globs or classes. Each chooses a module and all inside it.
     """
-    modules = dict(named_modules(_checked(model)))
-    included = set(modules.values()) if include is None else _chosen("include", include, model)
-    excluded = set() if exclude is None else _chosen("exclude", exclude, model)
+    refused = passed_over(model, include, exclude)
     report = PatchReport()
-    for name, module in modules.items():
+    for name, module in named_modules(_checked(model)):
         if not looks_like_norm(module):
             continue
         try:
-            if module in excluded or module not in included:
-                raise NoMatchError("it is excluded" if module in excluded else "it is not included")
+            if module in refused:
+                raise NoMatchError(refused[module])
             classes.patch_module(module)
         except NoMatchError as reason:
             report.skipped[name] = str(reason)
@@ -87,6 +85,16 @@ def _checked(model: object) -> dict[str, Module]:
             f"foldnorm: model must be a torch.nn.Module or a pipeline, got {type(model).__name__}"
         )
     return models
+
+
+def passed_over(model: object, include: Choice, exclude: Choice) -> dict[Module, str]:
+    """The modules that must stay as they are, each with the reason."""
+    everything = {module for _, module in named_modules(_checked(model))}
+    included = everything if include is None else _chosen("include", include, model)
+    excluded = () if exclude is None else _chosen("exclude", exclude, model)
+    return dict.fromkeys(everything - included, "it is not included") | dict.fromkeys(
+        excluded, "it is excluded"
+    )
 
 
 def _chosen(argument: str, choice: Choice, model: object) -> set[Module]:
