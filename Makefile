@@ -58,7 +58,7 @@ test-packages: $(VENV)/ready
 	@$(PIP_INSTALL) --quiet --requirement requirements/test.txt
 	@torch=$$($(VENV_PYTHON) -m pip list --format=freeze 2>/dev/null | grep '^torch=='); \
 	grep -v '^#' $(OPTIONAL) | while read -r each; do \
-		$(TRY_TO_INSTALL) "$$each" "$$torch" >/dev/null 2>&1 \
+		$(TRY_TO_INSTALL) $$each "$$torch" >/dev/null 2>&1 \
 			|| echo "Going on without $$each, which could not be installed."; \
 	done
 

@@ -1,4 +1,4 @@
-// The Tanimoto and Dice losses of segmentation, from logits and labels.
+// The Tanimoto and Dice losses of segmentation, perhaps with cross entropy, from logits and labels.
 #pragma once
 
 #include "foldnorm/context.h"
@@ -14,9 +14,11 @@ enum class Overlap : std::uint8_t {
   tanimoto_with_complement,  // the mean of that and the same for 1 − p and 1 − t
   dice,                      // 2Σpt / (Σp + Σt)
   squared_dice,              // 2Σpt / (Σp² + Σt²)
+  plain_sums,                // Σpt, Σp and Σt themselves, for Reduction::unscored
 };
 
-enum class Reduction : std::uint8_t { none, mean, sum };
+// `unscored` gives the sums in the place of the losses, and the backward pass takes their gradient.
+enum class Reduction : std::uint8_t { none, mean, sum, unscored };
 
 // The first three are those of DType.
 enum class TargetType : std::uint8_t {
@@ -48,11 +50,22 @@ struct LossTarget {
   const void* data = nullptr;
   TargetType type = TargetType::int64;
   Strides strides = {};
-  // One integer class for each position, and the positions are adjacent. A label that is no class
-  // throws on the CPU, and makes its sample's losses NaN on CUDA.
+  // One class for each position, as an integer or a float32, and the positions are adjacent. A
+  // label that is no class throws on the CPU, and makes its sample's losses NaN on CUDA.
   bool is_labels = true;
   bool ignores = false;  // whether a label or an element equal to `ignored` is left out
   std::int64_t ignored = 0;
+};
+
+// Makes the result overlap_weight · the mean loss + weight · the mean cross entropy: the usual one
+// under a softmax, and the binary one under a sigmoid. It counts the background, and is 0 if
+// everything is ignored.
+struct CrossEntropy {
+  bool is_added = false;
+  float overlap_weight = 1;
+  float weight = 1;
+  const float* class_weight =
+      nullptr;  // optional, one for each class; under a sigmoid, of its positives
 };
 
 // A loss is 1 − similarity, for each sample and class. No size is 0, and a softmax needs two
@@ -71,13 +84,20 @@ struct OverlapLoss {
   const float* weight = nullptr;   // optional, one for each class that has a loss
   float eps = 1e-6F;
   Reduction reduction = Reduction::mean;
+  float eps_gap = 0;                // the eps below the fraction, less the one above
+  CrossEntropy cross_entropy = {};  // needs an activation, a Dice overlap, and the mean or no score
 };
+
+// For each class, of each sample unless `batch` is set. The last two of four add up, over all of
+// them, to the cross entropy and to what it is divided by.
+constexpr int sums_for_class(const OverlapLoss& problem) {
+  return problem.cross_entropy.is_added ? 4 : 3;
+}
 
 struct OverlapLossForward {
   OverlapLoss problem;
   float* loss = nullptr;  // one, or without reduction all of them, by sample and then class
-  // Optional, for the backward pass: three for each class, of each sample unless `batch` is set.
-  float* sums = nullptr;
+  float* sums = nullptr;  // optional, for the backward pass
 };
 
 struct OverlapLossBackward {

@@ -14,7 +14,7 @@ from foldnorm.functional import (
     tanimoto_sums,
 )
 from foldnorm.image_norms import group_norm, instance_norm, layer_norm_2d, rms_norm_2d
-from foldnorm.losses import dice_loss, tanimoto_loss
+from foldnorm.losses import dice_ce_loss, dice_loss, overlap_sums, tanimoto_loss
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "PatchReport",
     "add_layer_norm",
     "add_rms_norm",
+    "dice_ce_loss",
     "dice_loss",
     "explain",
     "extension",
@@ -34,6 +35,7 @@ __all__ = [
     "layer_norm_",
     "layer_norm_2d",
     "nn",
+    "overlap_sums",
     "pairwise_tanimoto",
     "patch",
     "plans",

@@ -12,6 +12,7 @@ LocalCall = Callable[..., Any]
 # For each dimension of an operand: the result's dimension that it runs along, or None if every
 # rank needs it whole.
 Axes = Sequence[int | None]
+_REDUCTION = 9  # among the arguments of `overlap_loss`
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,34 @@ def call(local_call: LocalCall, name: str, arguments: tuple[Any, ...]) -> Any:
             )
         out_of_place = (x, None, shape, weight, bias, eps, True, 0.0, x.dtype)
         return x.copy_(call(local_call, "row_norm", out_of_place)[0])
-    if name == "overlap_loss" and arguments[-1] in ("mean", "sum"):
-        losses = call(local_call, name, (*arguments[:-1], "none"))
-        return losses.sum() / losses.numel() if arguments[-1] == "mean" else losses.sum()
+    if name == "overlap_loss" and arguments[_REDUCTION] in ("mean", "sum"):
+        return _reduced_loss(local_call, arguments)
     if name == "pairwise_tanimoto" and arguments[1] is None:
         arguments = (arguments[0], arguments[0], arguments[2])
     if name not in _LAYOUTS:
         raise TypeError(f"foldnorm: {name} takes no DTensor; pass it full_tensor() or to_local()")
     return _call_on_shards(local_call, name, arguments, _LAYOUTS[name](*arguments))
+
+
+def _reduced_loss(local_call: LocalCall, arguments: tuple[Any, ...]) -> Tensor:
+    before, reduction, terms = (
+        arguments[:_REDUCTION],
+        arguments[_REDUCTION],
+        arguments[_REDUCTION + 1 :],
+    )
+    if not _has_entropy(terms):
+        losses: Tensor = call(local_call, "overlap_loss", (*before, "none", *terms))
+        return losses.sum() / losses.numel() if reduction == "mean" else losses.sum()
+    _, _, overlap, _, _, include_background, weight, batch, eps = before
+    sums = call(local_call, "overlap_loss", (*before, "unscored", *terms))
+    weight = weight.full_tensor() if isinstance(weight, DTensor) else weight
+    scoring = (overlap, include_background, weight, batch, eps, reduction, *terms[:3])
+    loss = torch.ops.foldnorm.score_overlap(sums.full_tensor(), *scoring)
+    return DTensor.from_local(loss, sums.device_mesh)
+
+
+def _has_entropy(terms: Sequence[Any]) -> bool:
+    return len(terms) > 2 and terms[2] is not None
 
 
 def _call_on_shards(
@@ -185,6 +206,9 @@ def _loss(x: Tensor, target: Tensor, *options: Any) -> _Layout:
     classes = x.shape[1] - (0 if include_background else 1)
     dims = () if batch else (0,)
     data = {0: _along(x, dims), 1: _along(target, dims)}
+    if options[7] == "unscored":
+        sums = 4 if _has_entropy(options[8:]) else 3
+        return _Layout(data, (1 if batch else x.shape[0], x.shape[1], sums))
     return _Layout(data, (classes,) if batch else (x.shape[0], classes))
 
 

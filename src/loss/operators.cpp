@@ -11,6 +11,16 @@ void check_adjacent(const char* name, const OverlapLoss& problem, const Strides&
     refuse("the classes or the positions of " + std::string(name) + " must be adjacent");
 }
 
+void check_terms(const OverlapLoss& problem) {
+  const bool is_unscored = problem.reduction == Reduction::unscored;
+  if (problem.overlap == Overlap::plain_sums && !is_unscored) refuse("plain sums have no score");
+  if (!problem.cross_entropy.is_added) return;
+  const bool is_dice = problem.overlap == Overlap::dice || problem.overlap == Overlap::squared_dice;
+  if (!is_dice || problem.activation == Activation::none ||
+      !(is_unscored || problem.reduction == Reduction::mean))
+    refuse("cross entropy needs a Dice overlap, an activation, and the mean or no score");
+}
+
 Shape check_loss(const OverlapLoss& problem) {
   const int least_classes =
       problem.include_background && problem.activation != Activation::softmax ? 1 : 2;
@@ -30,9 +40,11 @@ Shape check_loss(const OverlapLoss& problem) {
     refuse("target is not aligned to its elements");
   if (!target.is_labels) {
     check_adjacent("target", problem, target.strides);
-  } else if (is_floating(target.type) || (problem.positions > 1 && target.strides[2] != 1)) {
-    refuse("labels must be adjacent integers");
+  } else if (target.type == TargetType::float16 || target.type == TargetType::bfloat16 ||
+             (problem.positions > 1 && target.strides[2] != 1)) {
+    refuse("labels must be adjacent integers or float32s");
   }
+  check_terms(problem);
   return shape;
 }
 
@@ -52,6 +64,8 @@ bool has_work(const OverlapLossBackward& args) {
   shape.check_needed("gradient", args.gradient);
   check_adjacent("gradient", args.problem, args.gradient.strides);
   if (args.by_target && args.problem.target.is_labels) refuse("labels have no gradient");
+  if (args.by_target && args.problem.cross_entropy.is_added)
+    refuse("cross entropy has no gradient by the target");
   return true;
 }
 

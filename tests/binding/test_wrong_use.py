@@ -69,7 +69,6 @@ MISTAKES = [
     (lambda x: pairwise_tanimoto(x, x.to("meta")), "y is on meta and x is on"),
     (lambda x: dice_loss(x[0], x[0]), r"input has shape \[8\], but must be \(N, C, ...\)"),
     (lambda x: dice_loss(x, x[:, :3]), r"target has shape \[4, 3\], but must have the input's"),
-    (lambda x: dice_loss(x, x[:, 0]), "labels must be integers"),
     (lambda x: dice_loss(x.cfloat(), x), "input must have a real dtype"),
     (lambda x: dice_loss(x, x.to_sparse()), "target must be a dense tensor"),
     (lambda x: dice_loss(x, x.to("meta")), "target is on meta and input is on"),

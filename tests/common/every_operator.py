@@ -69,6 +69,13 @@ OPERATORS = {
         lambda m, x, y: m(x, y.sigmoid()),
         lambda: nn.TanimotoLoss(activation="sigmoid", weight=torch.arange(8.0), batch=True),
     ),
+    "DiceCELoss": _of_two(
+        lambda m, x, y: m(x + y, (y.detach()[:, :1] > 0).float()),
+        lambda: nn.DiceCELoss(class_weight=torch.arange(1.0, 9), eps=(0.0, 0.1), ce_weight=0.5),
+    ),
+    "overlap_sums": _of_two(
+        lambda _, x, y: sum(foldnorm.overlap_sums(x, y.sigmoid(), activation="softmax")) / 40
+    ),
     "DiceLoss": _of_two(
         lambda m, x, y: m(x + y, (y.detach()[:, 0] > 0).long()),
         lambda: nn.DiceLoss(activation="softmax", include_background=False),

@@ -1,10 +1,12 @@
 """The losses in float64."""
 
 import torch
+from torch.nn import functional
 
 import foldnorm
 
 from common.oracle import (
+    assert_accurate,
     compare_with_exact,
     leaves_of,
     widened,
@@ -43,14 +45,16 @@ def exact_loss(
     if target.shape != input.shape:
         t = (t == torch.arange(p.shape[1], device=p.device)[:, None]).double()
 
+    above, below = eps if isinstance(eps, tuple) else (eps, eps)
+
     def total(terms):
         return (terms * counts).sum((0, 2) if batch else 2)
 
     def similarity(p, t):
         if kind in ("dice", "squared_dice"):
             power = 1 if kind == "dice" else 2
-            return (2 * total(p * t) + eps) / (total(p**power) + total(t**power) + eps)
-        return (total(p * t) + eps) / (total(p * p) + total(t * t) - total(p * t) + eps)
+            return (2 * total(p * t) + above) / (total(p**power) + total(t**power) + below)
+        return (total(p * t) + above) / (total(p * p) + total(t * t) - total(p * t) + below)
 
     loss = 1 - similarity(p, t)
     if kind == "complement":
@@ -77,6 +81,62 @@ def check_loss(kind, input, target, *, frozen=(), **options):
         return p * torch.autograd.grad(of_p, p, widened(incoming[0]))[0]
 
     return compare_with_exact([loss], ours, [exact], theirs, through_activation)
+
+
+def exact_dice_ce(
+    input,
+    target,
+    *,
+    dice_weight=1,
+    ce_weight=1,
+    class_weight=None,
+    activation="softmax",
+    squared=False,
+    eps=1e-5,
+    **options,
+):
+    """A target with the input's shape is ignored at whole positions, or not at all."""
+    classes, is_dense = input.shape[1], target.shape == input.shape
+    rows = input.movedim(1, -1).reshape(-1, classes)
+    t = (
+        target.to(rows.device)
+        .reshape(len(input), -1, *input.shape[2:])
+        .movedim(1, -1)
+        .reshape(len(rows), -1)
+    )
+    counts = t[:, 0].double() != options.get("ignore_index", torch.nan)
+    kept, t = rows[counts], t[counts].double() if is_dense else t[counts, 0].long()
+    weight = None if class_weight is None else class_weight.to(rows)
+    if activation == "softmax":
+        entropy = functional.cross_entropy(kept, t, weight)
+    else:
+        t = t if is_dense else one_hot(t, classes).double()
+        entropy = functional.binary_cross_entropy_with_logits(kept, t, pos_weight=weight)
+    finite = input.where(counts.view(len(input), 1, *input.shape[2:]), 0)
+    dice = exact_loss(
+        "squared_dice" if squared else "dice",
+        finite,
+        target,
+        activation=activation,
+        eps=eps,
+        **options,
+    )
+    return dice_weight * dice + ce_weight * entropy
+
+
+def check_dice_ce(input, target, **options):
+    ours, theirs = input.detach().requires_grad_(), widened(input).requires_grad_()
+    loss, exact = (
+        foldnorm.dice_ce_loss(ours, target, **options),
+        exact_dice_ce(theirs, target, **options),
+    )
+    assert loss.dtype == torch.float32
+    assert_accurate(loss, exact)
+    scale = input[:, 0].numel()  # as a loss scale keeps 16-bit gradients from underflowing
+    (found,), (expected,) = (
+        torch.autograd.grad(a * scale, b) for a, b in ((loss, ours), (exact, theirs))
+    )
+    assert_accurate(found, expected, "gradient")
 
 
 def logits_and_labels(shape, dtype, device):

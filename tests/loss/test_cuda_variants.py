@@ -9,7 +9,7 @@ import foldnorm
 
 from common.forcing import assert_all_followed
 from common.oracle import channels_last, padded
-from loss.oracle import check_loss, logits_and_labels, one_hot
+from loss.oracle import check_dice_ce, check_loss, logits_and_labels, one_hot
 
 pytestmark = pytest.mark.cuda
 
@@ -39,6 +39,13 @@ def test_losses(held, lanes):
         ) as plans:
             activation = "softmax" if classes > 1 else "sigmoid"
             check_loss(kind, layout(logits), target, activation=activation, reduction="sum")
+            for activation in {activation, "sigmoid"}:
+                check_dice_ce(
+                    layout(logits),
+                    target,
+                    activation=activation,
+                    class_weight=torch.rand(classes) + 0.5,
+                )
         assert_all_followed(plans, "tiled-loss", f"classes={held}", *words.split())
 
 
@@ -73,9 +80,23 @@ def test_streamed_losses(positions, words, target_dtype, dtype):
             assert_all_followed(plans, "streamed-loss")
 
 
+@pytest.mark.parametrize("positions", [8, 5000])
+@pytest.mark.parametrize("target_dtype", [torch.uint8, torch.float32, None], ids=str)
+def test_streamed_cross_entropy(positions, target_dtype, dtype):
+    logits, labels = logits_and_labels((3, 5, positions), dtype, "cuda")
+    target = one_hot(labels, 5).contiguous().to(target_dtype or dtype)
+    target[..., ::7] = 200
+    for batch in (False, True):
+        options = {"ignore_index": 200, "class_weight": torch.rand(5) + 0.5, "batch": batch}
+        with foldnorm.plans.watch() as plans:
+            check_dice_ce(logits, target, activation="sigmoid", **options)
+        assert_all_followed(plans, "streamed-loss")
+
+
 def test_a_stray_label_touches_no_memory():
     logits, labels = logits_and_labels((1, 14, 333), torch.bfloat16, "cuda")
     labels[0, :4] = torch.tensor([14, -1, 2**31, 2**62])
-    with foldnorm.plans.watch("hopper=0"):
-        loss = foldnorm.dice_loss(logits.requires_grad_(), labels, activation="softmax")
-    assert torch.autograd.grad(loss, logits)[0].isnan().all()
+    for function in (foldnorm.dice_loss, foldnorm.dice_ce_loss):
+        with foldnorm.plans.watch("hopper=0"):
+            loss = function(logits.requires_grad_(), labels, activation="softmax")
+        assert torch.autograd.grad(loss, logits)[0].isnan().all()

@@ -60,12 +60,13 @@ struct LossVolume {
 class LossOperands {
  public:
   LossOperands(const Tensor& input, const Tensor& target, const MaybeTensor& weight,
-               const LossOptions& options, double eps)
+               const MaybeTensor& class_weight, const LossOptions& options, double eps)
       : positions_(Matrix(input, input.dim() - 2).width),
         samples_are_positions_(options.batch && positions_ == 1),
         input_(as_volume(input)),
         target_(target, target.dim() < input.dim(), samples_are_positions_),
-        weight_(present(weight) ? weight->contiguous() : Tensor()) {
+        weight_(present(weight) ? weight->contiguous() : Tensor()),
+        class_weight_(present(class_weight) ? class_weight->contiguous() : Tensor()) {
     const bool never_ignored = target.scalar_type() == at::kUInt64 && options.ignore_index < 0;
     problem = {.samples = samples_are_positions_ ? 1 : input.size(0),
                .classes = static_cast<int>(input.size(1)),
@@ -83,7 +84,12 @@ class LossOperands {
                .include_background = options.include_background,
                .weight = weight_.defined() ? weight_.const_data_ptr<float>() : nullptr,
                .eps = static_cast<float>(eps),
-               .reduction = options.reduction};
+               .reduction = options.reduction,
+               .eps_gap = static_cast<float>(options.eps_gap),
+               .cross_entropy = {
+                   options.has_entropy, static_cast<float>(options.overlap_weight),
+                   static_cast<float>(options.entropy_weight),
+                   class_weight_.defined() ? class_weight_.const_data_ptr<float>() : nullptr}};
   }
 
   [[nodiscard]] LossVolume as_volume(const Tensor& tensor) const {
@@ -98,6 +104,7 @@ class LossOperands {
   LossVolume input_;
   LossVolume target_;
   Tensor weight_;
+  Tensor class_weight_;
 };
 
 // The tensors of both passes, and the shapes of the forward pass's results.
@@ -105,11 +112,13 @@ struct CheckedLoss {
   Tensor input;
   Tensor target;
   MaybeTensor weight;
+  MaybeTensor class_weight;
   c10::SymDimVector loss_shape;
   c10::SymDimVector sums_shape;
 
   CheckedLoss(const KernelOperands& checked, const Tensor& given_input, const Tensor& given_target,
-              const MaybeTensor& given_weight, const LossOptions& options)
+              const MaybeTensor& given_weight, const MaybeTensor& given_class_weight,
+              const LossOptions& options)
       : input(checked.floating("input", given_input)) {
     check_classes(input, options);
     TORCH_CHECK(input.sym_size(1) <= kMaxLossClasses, "foldnorm: input has ", input.sym_size(1),
@@ -119,25 +128,30 @@ struct CheckedLoss {
                  : checked.any("target", given_target, shape_of_labels(input));
     const c10::SymInt scored = input.sym_size(1) - (options.include_background ? 0 : 1);
     weight = checked.float32("weight", given_weight, {scored});
+    class_weight = checked.float32("class_weight", given_class_weight, {input.sym_size(1)});
     if (options.reduction == Reduction::none) {
       if (!options.batch) loss_shape.push_back(input.sym_size(0));
       loss_shape.push_back(scored);
     }
-    sums_shape = {options.batch ? 1 : input.sym_size(0), input.sym_size(1), 3};
+    sums_shape = {options.batch ? 1 : input.sym_size(0), input.sym_size(1),
+                  options.has_entropy ? 4 : 3};
+    if (options.reduction == Reduction::unscored) loss_shape = sums_shape;
   }
 };
 
 std::tuple<Tensor, Tensor> loss_forward(const Tensor& input, const Tensor& target,
-                                        const MaybeTensor& weight, at::IntArrayRef list,
-                                        double eps) {
-  const LossOptions options = LossOptions::from_list(list);
-  const CheckedLoss given({"input", input}, input, target, weight, options);
+                                        const MaybeTensor& weight, at::IntArrayRef list, double eps,
+                                        TermsList terms, const MaybeTensor& class_weight) {
+  const LossOptions options = LossOptions::from_list(list, terms);
+  const CheckedLoss given({"input", input}, input, target, weight, class_weight, options);
   const Tensor loss = allocate(given.loss_shape, input, at::kFloat);
   const Tensor sums = allocate(given.sums_shape, input, at::kFloat);
   if (input.is_meta()) return {loss, sums};
   if (input.numel() == 0)
-    return {loss.copy_(composite_loss(input, target, weight, options, eps)), sums.zero_()};
-  const LossOperands operands(given.input, given.target, given.weight, options, eps);
+    return {loss.copy_(composite_loss(input, target, weight, class_weight, options, eps)),
+            sums.zero_()};
+  const LossOperands operands(given.input, given.target, given.weight, given.class_weight, options,
+                              eps);
   run_beside(input, OverlapLossForward{operands.problem, floats_of(loss), floats_of(sums)},
              Direction::forward);
   return {loss, sums};
@@ -155,10 +169,10 @@ Tensor gradient_for(const Tensor& tensor) {
 
 Tensor loss_backward(const Tensor& given_grad, const Tensor& input, const Tensor& target,
                      const MaybeTensor& weight, const Tensor& given_sums, at::IntArrayRef list,
-                     double eps, bool by_target) {
-  const LossOptions options = LossOptions::from_list(list);
+                     double eps, bool by_target, TermsList terms, const MaybeTensor& class_weight) {
+  const LossOptions options = LossOptions::from_list(list, terms);
   const KernelOperands checked("input", input);
-  const CheckedLoss given(checked, input, target, weight, options);
+  const CheckedLoss given(checked, input, target, weight, class_weight, options);
   const Tensor grad = checked.float32("grad", given_grad, given.loss_shape);
   const Tensor sums = checked.float32("sums", given_sums, given.sums_shape);
   if (by_target) {
@@ -168,7 +182,8 @@ Tensor loss_backward(const Tensor& given_grad, const Tensor& input, const Tensor
 
   Tensor gradient = gradient_for(by_target ? target : input);
   if (input.is_meta() || input.numel() == 0) return gradient;
-  const LossOperands operands(given.input, given.target, given.weight, options, eps);
+  const LossOperands operands(given.input, given.target, given.weight, given.class_weight, options,
+                              eps);
   const LossVolume volume = operands.as_volume(gradient);
   TORCH_INTERNAL_ASSERT(volume.tensor.is_same(gradient));
   const Tensor saved = sums.contiguous();

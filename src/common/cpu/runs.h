@@ -49,8 +49,9 @@ inline void write_run(void* to, DType dtype, Run run, const float* from) {
   });
 }
 
-FOLDNORM_INLINE Sums<3> total_of(const Sums<3>* partials, std::int64_t count) {
-  WideSums<3> total = {};
+template <int N>
+FOLDNORM_INLINE Sums<N> total_of(const Sums<N>* partials, std::int64_t count) {
+  WideSums<N> total = {};
   for (std::int64_t i = 0; i < count; ++i) total.add(partials[i]);
   return total.rounded();
 }

@@ -1,5 +1,6 @@
 #include "loss/cpu/diagnosis.h"
 
+#include <iomanip>
 #include <sstream>
 #include <stdexcept>
 
@@ -28,7 +29,13 @@ std::int64_t integer_at(const LossTarget& target, std::int64_t index) {
   return value;
 }
 
-bool is_ignored(const LossTarget& target, std::int64_t label) {
+// A long double holds every int64.
+long double label_at(const LossTarget& target, std::int64_t index) {
+  if (is_floating(target.type)) return static_cast<const float*>(target.data)[index];
+  return integer_at(target, index);
+}
+
+bool is_ignored(const LossTarget& target, long double label) {
   return target.ignores && label == target.ignored;
 }
 
@@ -43,7 +50,7 @@ void check_element(const OverlapLoss& problem, float ignored, std::int64_t sampl
   const LossTarget& target = problem.target;
   const std::int64_t index = index_in(target, sample, target.is_labels ? 0 : c, position);
   if (target.is_labels) {
-    if (is_ignored(target, integer_at(target, index))) return;
+    if (is_ignored(target, label_at(target, index))) return;
   } else {
     const float t = is_floating(target.type)
                         ? load<float>(target.data, static_cast<DType>(target.type), index)
@@ -65,10 +72,13 @@ void check_labels(const OverlapLoss& problem) {
   const LossTarget& target = problem.target;
   for (std::int64_t sample = 0; sample < problem.samples; ++sample) {
     for (std::int64_t position = 0; position < problem.positions; ++position) {
-      const std::int64_t label = integer_at(target, index_in(target, sample, 0, position));
-      if ((label >= 0 && label < problem.classes) || is_ignored(target, label)) continue;
-      refuse("target has the label ", label, " in sample ", sample,
-             ", but a label must be from 0 to ", problem.classes - 1, ", or ignore_index");
+      const long double label = label_at(target, index_in(target, sample, 0, position));
+      const bool is_whole = std::trunc(label) == label;
+      if ((is_whole && label >= 0 && label < problem.classes) || is_ignored(target, label))
+        continue;
+      refuse("target has the label ", std::setprecision(is_whole ? 20 : 8), label, " in sample ",
+             sample, ", but a label must be ", is_whole ? "" : "a whole number ", "from 0 to ",
+             problem.classes - 1, ", or ignore_index");
     }
   }
 }
@@ -76,8 +86,11 @@ void check_labels(const OverlapLoss& problem) {
 void check_values(const OverlapLoss& problem) {
   const int first_class = problem.include_background ? 0 : 1;
   const float ignored = LabelCodes(problem).ignored_value;
-  for (int c = first_class; c < problem.classes; ++c) {
-    if (problem.weight != nullptr && problem.weight[c - first_class] < 0)
+  const float* class_weight = problem.cross_entropy.class_weight;
+  for (int c = problem.cross_entropy.is_added ? 0 : first_class; c < problem.classes; ++c) {
+    if (class_weight != nullptr && class_weight[c] < 0)
+      refuse("class_weight is ", class_weight[c], " for class ", c, ", but must not be negative");
+    if (problem.weight != nullptr && c >= first_class && problem.weight[c - first_class] < 0)
       refuse("weight is ", problem.weight[c - first_class], " for class ", c,
              ", but must not be negative");
     for (std::int64_t sample = 0; sample < problem.samples; ++sample) {

@@ -22,12 +22,13 @@ void for_each_loss_piece(const OverlapLoss& problem, const plan::CpuPlan& plan,
 
 template <class Body>
 FOLDNORM_INLINE void for_each_loss_tile(const OverlapLoss& problem, std::int64_t sample,
-                                        Range positions, Body body) {
+                                        Range positions, bool sums_entropy, Body body) {
   const LabelCodes codes(problem);
   const std::int64_t most = LossTile::most_positions(problem.classes);
   for (std::int64_t first = positions.begin; first < positions.end; first += most) {
     LossTile tile(problem, codes, sample,
-                  {first, first + most < positions.end ? first + most : positions.end});
+                  {first, first + most < positions.end ? first + most : positions.end},
+                  sums_entropy);
     body(tile);
   }
 }
@@ -47,51 +48,68 @@ Sums<3> sum_class(const OverlapLoss& problem, LossTile& tile, int c) {
   return {{stdx::reduce(sums.value[0]), stdx::reduce(sums.value[1]), stdx::reduce(sums.value[2])}};
 }
 
-// `partials` is [class][sample][piece]. Returns the sum of the losses.
-inline double score_sums(const OverlapLossForward& args, const Sums<3>* partials,
-                         std::int64_t pieces) {
+// `partials` is [class][sample][piece]. Returns whether any result is NaN.
+inline bool score_sums(const OverlapLossForward& args, const OverlapMath::Row* partials,
+                       std::int64_t pieces) {
   const OverlapLoss& problem = args.problem;
   const OverlapMath::Scoring scoring(problem);
   const std::int64_t groups = OverlapMath::groups(problem);
   const std::int64_t in_group = problem.samples / groups * pieces;
-  double total = 0;
+  const int width = sums_for_class(problem);
+  const bool is_unscored = problem.reduction == Reduction::unscored;
+  WideSums<3> totals = {};
   for (std::int64_t group = 0; group < groups; ++group) {
     for (int c = 0; c < problem.classes; ++c) {
-      const Sums<3> sums = total_of(partials + (c * groups + group) * in_group, in_group);
-      if (args.sums != nullptr)
-        std::memcpy(args.sums + 3 * (group * problem.classes + c), sums.value, sizeof(sums));
-      if (!scoring.has_loss(c)) continue;
-      const float loss = scoring.loss(sums, c);
-      total += loss;
-      if (problem.reduction == Reduction::none) args.loss[scoring.index_of(group, c)] = loss;
+      const OverlapMath::Row sums = total_of(partials + (c * groups + group) * in_group, in_group);
+      for (float* to : {args.sums, is_unscored ? args.loss : nullptr}) {
+        if (to != nullptr)
+          std::copy_n(sums.value, width, to + width * (group * problem.classes + c));
+      }
+      const float loss = !scoring.has_loss(c) ? 0
+                         : is_unscored        ? sums.value[OverlapMath::kShared]
+                                              : scoring.loss(sums, c);
+      totals.add(Sums<3>{{loss, width > 3 ? sums.value[OverlapMath::kEntropy] : 0,
+                          sums.value[OverlapMath::kEntropyShare]}});
+      if (problem.reduction == Reduction::none && scoring.has_loss(c))
+        args.loss[scoring.index_of(group, c)] = loss;
     }
   }
-  if (problem.reduction != Reduction::none)
-    *args.loss = static_cast<float>(total / OverlapMath::divisor(problem));
-  return total;
+  const Sums<3> rounded = totals.rounded();
+  if (OverlapMath::reduces(problem)) {
+    *args.loss =
+        OverlapMath::reduced(problem.cross_entropy, OverlapMath::divisor(problem), rounded);
+    if (problem.cross_entropy.is_added && args.sums != nullptr)
+      args.sums[OverlapMath::kEntropyShare] = rounded.value[2];
+  }
+  return is_nan(rounded.value[0] + rounded.value[1]);
 }
 
 inline void overlap_loss_forward(const OverlapLossForward& args, const plan::CpuPlan& plan,
                                  ParallelFor parallel_for, std::byte* workspace) {
   const OverlapLoss& problem = args.problem;
-  auto* partials = reinterpret_cast<Sums<3>*>(workspace);
+  auto* partials = reinterpret_cast<OverlapMath::Row*>(workspace);
   std::atomic<bool> has_stray = false;
   for_each_loss_piece(
       problem, plan, parallel_for, [&](std::int64_t sample, std::int64_t piece, Range positions) {
         WideSums<3> totals[kMaxLossClasses];
         std::memset(totals, 0, problem.classes * sizeof(WideSums<3>));
-        for_each_loss_tile(problem, sample, positions, [&](LossTile& tile) {
-          if (tile.has_stray) has_stray.store(true, std::memory_order_relaxed);
-          OverlapMath::with_sums_of(problem.overlap, [&](auto overlap) {
-            for (int c = 0; c < problem.classes; ++c)
-              totals[c].add(sum_class<decltype(overlap)::value>(problem, tile, c));
-          });
-        });
-        for (int c = 0; c < problem.classes; ++c)
-          partials[(c * problem.samples + sample) * plan.pieces + piece] = totals[c].rounded();
+        WideSums<2> entropy = {};
+        for_each_loss_tile(
+            problem, sample, positions, problem.cross_entropy.is_added, [&](LossTile& tile) {
+              entropy.add(tile.entropy);
+              if (tile.has_stray) has_stray.store(true, std::memory_order_relaxed);
+              OverlapMath::with_sums_of(problem.overlap, [&](auto overlap) {
+                for (int c = 0; c < problem.classes; ++c)
+                  totals[c].add(sum_class<decltype(overlap)::value>(problem, tile, c));
+              });
+            });
+        for (int c = 0; c < problem.classes; ++c) {
+          partials[(c * problem.samples + sample) * plan.pieces + piece] = OverlapMath::row_of(
+              problem, totals[c].rounded(), c == 0 ? entropy.rounded() : Sums<2>{});
+        }
       });
   if (has_stray.load(std::memory_order_relaxed)) check_labels(problem);
-  if (is_nan(static_cast<float>(score_sums(args, partials, plan.pieces)))) check_values(problem);
+  if (score_sums(args, partials, plan.pieces)) check_values(problem);
 }
 
 // Replaces the predictions with the gradient. What is left out gets 0, even if it is NaN.
@@ -107,20 +125,26 @@ inline void differentiate_tile(const OverlapLossBackward& args, const OverlapMat
     }
   };
   const Activation activation = args.by_target ? Activation::none : args.problem.activation;
+  const bool has_entropy = args.problem.cross_entropy.is_added;
+  const float entropy_gradient = OverlapMath::entropy_gradient(args);
   if (activation != Activation::softmax) {
-    return replace([&](auto slope, auto, const Floats& p, const Floats& t, const auto& left_out)
-                       FOLDNORM_LAMBDA {
-                         Floats gradient = args.by_target ? slope.by(t, p) : slope.by(p, t);
-                         if (activation == Activation::sigmoid) gradient *= p * (1 - p);
-                         return choose(left_out, Floats(0), gradient);
-                       });
+    return replace([&](auto slope, auto, const Floats& p, const Floats& t,
+                       const auto& left_out) FOLDNORM_LAMBDA {
+      Floats gradient = args.by_target ? slope.by(t, p) : slope.by(p, t);
+      if (activation == Activation::sigmoid) gradient *= p * (1 - p);
+      if (has_entropy)
+        gradient += EntropyMath::sigmoid_gradient(p, t, entropy_gradient, slope.entropy);
+      return choose(left_out, Floats(0), gradient);
+    });
   }
 
+  // The cross entropy adds p times the sum of its pulls, less each class's own.
   float means[LossTile::kMostPositions] = {};
   for (int c = 0; c < classes; ++c) {
     tile.for_each_pair(c, [&, slope = slopes[c]](std::int64_t i, const Floats& p, const Floats& t,
                                                  const auto& left_out) FOLDNORM_LAMBDA {
-      const Floats term = choose(left_out, Floats(0), Floats(p * slope.by(p, t)));
+      const Floats term =
+          choose(left_out, Floats(0), Floats(p * slope.by(p, t) - slope.entropy * t));
       store(means, DType::float32, i, Floats(floats_at<Floats>(means, i) + term));
     });
   }
@@ -128,7 +152,8 @@ inline void differentiate_tile(const OverlapLossBackward& args, const OverlapMat
               FOLDNORM_LAMBDA {
                 // An element that is left out still moves the others at its position.
                 const auto mean = floats_at<Floats>(means, i);
-                const Floats gradient = p * (choose(left_out, Floats(0), slope.by(p, t)) - mean);
+                const Floats gradient = p * (choose(left_out, Floats(0), slope.by(p, t)) - mean) -
+                                        choose(left_out, Floats(0), Floats(slope.entropy * t));
                 return choose(left_out && mean == 0, Floats(0), gradient);
               });
 }
@@ -141,7 +166,7 @@ inline void overlap_loss_backward(const OverlapLossBackward& args, const plan::C
                         OverlapMath::Slopes slopes[kMaxLossClasses];
                         for (int c = 0; c < problem.classes; ++c)
                           slopes[c] = OverlapMath::slopes(args, sample, c);
-                        for_each_loss_tile(problem, sample, positions, [&](LossTile& tile) {
+                        for_each_loss_tile(problem, sample, positions, false, [&](LossTile& tile) {
                           differentiate_tile(args, slopes, tile);
                           for (int c = 0; c < problem.classes; ++c)
                             write_run(args.gradient.data, args.gradient.dtype,

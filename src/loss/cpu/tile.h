@@ -3,6 +3,7 @@
 
 #include "common/cpu/arithmetic.h"
 #include "common/cpu/runs.h"
+#include "common/cpu/wide.h"
 #include "loss/formulas.h"
 
 namespace foldnorm::cpu::FOLDNORM_ISA {
@@ -18,7 +19,7 @@ class LossTile {
   }
 
   FOLDNORM_INLINE LossTile(const OverlapLoss& problem, const LabelCodes& codes, std::int64_t sample,
-                           Range positions)
+                           Range positions, bool sums_entropy)
       : problem_(problem),
         codes_(codes),
         sample_(sample),
@@ -28,9 +29,10 @@ class LossTile {
       store(row(c), DType::float32, pitch_ - kLanes, Floats(0));
       read_run(problem.input.data, problem.input.dtype, run_in(problem.input, c), row(c));
     }
-    activate();
     for (std::int64_t i = 0; i < pitch_; ++i) labels_[i] = i < positions.size() ? 0 : kLeftOut;
     if (problem.target.is_labels) read_labels();
+    if (sums_entropy) entropy = entropy_of_logits();
+    activate();
   }
 
   // The predictions at first, and the caller's to change.
@@ -67,11 +69,51 @@ class LossTile {
 
   static constexpr std::int64_t kMostPositions = 256;
   bool has_stray = false;  // a label that is neither a class nor ignored
+  EntropyMath::Statistic entropy = {};
 
  private:
   static constexpr std::int64_t kLeastPositions = 16;
   static constexpr std::int64_t kElements = kLeastPositions * kMaxLossClasses;
   static constexpr float kLeftOut = -1;
+
+  FOLDNORM_INLINE Floats largest_at(std::int64_t i) {
+    auto most = floats_at<Floats>(row(0), i);
+    for (int c = 1; c < problem_.classes; ++c) most = stdx::max(most, floats_at<Floats>(row(c), i));
+    return most;
+  }
+
+  EntropyMath::Statistic entropy_of_logits() {
+    const bool is_softmax = problem_.activation == Activation::softmax;
+    alignas(64) float largest[kMostPositions];
+    alignas(64) float log_totals[kMostPositions];
+    for (std::int64_t i = 0; i < pitch_ && is_softmax; i += kLanes) {
+      const Floats most = largest_at(i);
+      Floats total = 0;
+      for (int c = 0; c < problem_.classes; ++c)
+        total += Cpu::exp_of_negative(floats_at<Floats>(row(c), i) - most);
+      store(largest, DType::float32, i, most);
+      store(log_totals, DType::float32, i, Floats(stdx::log(total)));
+    }
+    WideSums<2> totals = {};
+    for (int c = 0; c < problem_.classes; ++c) {
+      const float weight = EntropyMath::weight_of(problem_, c);
+      const bool is_shared_by_weight = is_softmax && problem_.target.is_labels;
+      Floats sum = 0;
+      Floats shares = 0;
+      for_each_pair(c, [&](std::int64_t i, const Floats& logit, const Floats& given,
+                           const auto& left_out) FOLDNORM_LAMBDA {
+        const Floats t = OverlapMath::as_probability<Cpu>(given);
+        const Floats term = is_softmax ? EntropyMath::of_softmax<Cpu, Floats>(
+                                             logit, t * weight, floats_at<Floats>(largest, i),
+                                             floats_at<Floats>(log_totals, i))
+                                       : EntropyMath::of_sigmoid<Cpu>(logit, t, weight);
+        sum += choose(left_out, Floats(0), term);
+        shares += choose(left_out, Floats(0), is_shared_by_weight ? Floats(t * weight) : Floats(1));
+      });
+      totals.add(Sums<2>{{stdx::reduce(sum), stdx::reduce(shares)}});
+    }
+    return totals.rounded();
+  }
 
   void activate() {
     const int classes = problem_.classes;
@@ -83,8 +125,7 @@ class LossTile {
     } else if (problem_.activation == Activation::softmax) {
       for_each_vector([&](std::int64_t i) FOLDNORM_LAMBDA {
         const auto at = [&](int c) FOLDNORM_LAMBDA { return floats_at<Floats>(row(c), i); };
-        Floats most = at(0);
-        for (int c = 1; c < classes; ++c) most = stdx::max(most, at(c));
+        const Floats most = largest_at(i);
         Floats total = 0;
         for (int c = 0; c < classes; ++c) {
           const Floats power = Cpu::exp_of_negative(at(c) - most);
@@ -99,16 +140,20 @@ class LossTile {
 
   void read_labels() {
     const Run run = run_in(problem_.target, 0);
-    with_integer(problem_.target.type, [&](auto type) FOLDNORM_LAMBDA {
-      const auto* bits =
-          static_cast<const std::make_unsigned_t<decltype(type)>*>(problem_.target.data) +
-          run.first;
-      for (std::int64_t i = 0; i < run.count; ++i) {
-        const bool is_ignored = codes_.is_ignored(bits[i]);
-        has_stray |= !is_ignored && !codes_.is_class(bits[i]);
-        labels_[i] = is_ignored ? kLeftOut : static_cast<float>(static_cast<int>(bits[i]));
-      }
-    });
+    with_integer(
+        codes_.are_floats ? TargetType::int32 : problem_.target.type,
+        [&](auto type) FOLDNORM_LAMBDA {
+          const auto* from =
+              static_cast<const char*>(problem_.target.data) + run.first * sizeof(type);
+          for (std::int64_t i = 0; i < run.count; ++i) {
+            std::make_unsigned_t<decltype(type)> stored = 0;
+            std::memcpy(&stored, from + i * sizeof(type), sizeof(type));
+            const std::uint64_t bits = codes_.are_floats ? LabelCodes::of_float(stored) : stored;
+            const bool is_ignored = codes_.is_ignored(bits);
+            has_stray |= !is_ignored && !codes_.is_class(bits);
+            labels_[i] = is_ignored ? kLeftOut : static_cast<float>(static_cast<int>(bits));
+          }
+        });
   }
 
   void read_target(int c) {

@@ -6,40 +6,55 @@ namespace {
 
 using Slopes = OverlapMath::Slopes;
 
-// The block works out each class's slopes once. Empty slots get zeros.
+// The block works out each class's slopes once. Empty slots get zeros, and one more slot has the
+// gradient of the cross entropy.
 template <class Slots>
 __device__ __forceinline__ void share_slopes(const OverlapLossBackward& args, unsigned sample,
                                              const Slots& slots, float4* shared,
                                              Slopes (&slopes)[Slots::K]) {
   for (int c = threadIdx.x; c < Slots::K * slots.lanes; c += blockDim.x)
     shared[c] = to_slot(c < args.problem.classes ? OverlapMath::slopes(args, sample, c) : Slopes{});
+  if (threadIdx.x == 0) shared[Slots::K * slots.lanes].x = OverlapMath::entropy_gradient(args);
   __syncthreads();
   unrolled<Slots::K>(
       [&](int k) { slopes[k] = from_slot<Slopes>(shared[slots.lane + k * slots.lanes]); });
 }
 
 // Replaces the predictions with the gradient. What does not count gets 0, even if it is NaN.
-template <class Slots, class Targets>
-__device__ __forceinline__ void differentiate(Activation activation, bool by_target,
-                                              const Slots& slots, const Targets& targets,
+// The cross entropy's slopes stay in `shared`, since the registers are full.
+template <bool kLabels, class Slots>
+__device__ __forceinline__ void differentiate(const OverlapLossBackward& args, const Slots& slots,
+                                              const Targets<Slots, kLabels>& targets,
                                               const Slopes (&slopes)[Slots::K],
-                                              typename Slots::Values& p) {
+                                              const float4* shared, typename Slots::Values& p) {
   constexpr int K = Slots::K;
   constexpr int V = Slots::V;
+  const Activation activation = args.problem.activation;
+  const bool has_entropy = args.problem.cross_entropy.is_added;
+  const auto entropy_slope = [&](int c) { return from_slot<Slopes>(shared[c]).entropy; };
+  // The hidden lane keeps the compiler from holding each slot's address from round to round.
+  const auto of_slot = [&, lane = computed_once(slots.lane)](int k) {
+    return entropy_slope(lane + k * slots.lanes);
+  };
+  const auto pull = [&](int v, int k) {
+    return targets.counts(v, k) ? of_slot(k) * targets.t(v, k) : 0;
+  };
   const auto replace = [&](auto gradient) {
     unrolled<V * K>([&](int i) {
       const int v = i / K;
       const int k = i % K;
-      p[v][k] = targets.counts(v, k) ? gradient(slopes[k], p[v][k], targets.t(v, k)) : 0;
+      p[v][k] = targets.counts(v, k) ? gradient(k, p[v][k], targets.t(v, k)) : 0;
     });
   };
-  if (by_target) {
-    replace([](Slopes slope, float own, float t) { return slope.by(t, own); });
+  if (!kLabels && args.by_target) {
+    replace([&](int k, float own, float t) { return slopes[k].by(t, own); });
   } else if (activation == Activation::softmax) {
     typename Slots::Values by_p;
-    float mean[V];
+    float mean[V] = {};
+    // The cross entropy adds p times the sum of the pulls, less each class's own.
+    if (!kLabels && has_entropy) unrolled<V * K>([&](int i) { mean[i / K] -= pull(i / K, i % K); });
     unrolled<V>([&](int v) {
-      float chains[2] = {};
+      float chains[2] = {mean[v]};
       unrolled<K>([&](int k) {
         by_p[v][k] = targets.counts(v, k) ? slopes[k].by(p[v][k], targets.t(v, k)) : 0;
         if (targets.counts(v, k) && slots.has(k))
@@ -48,18 +63,43 @@ __device__ __forceinline__ void differentiate(Activation activation, bool by_tar
       mean[v] = chains[0] + chains[1];
     });
     slots.fold(mean, [](float a, float b) { return a + b; });
+    float of_label[V] = {};
+    if constexpr (kLabels) {
+      if (has_entropy) {
+        unrolled<V>([&](int v) {
+          of_label[v] = entropy_slope(targets.class_at(v, slots, args.problem.classes));
+          mean[v] -= of_label[v];
+        });
+      }
+    }
     unrolled<V * K>([&](int i) {
       const int v = i / K;
       const int k = i % K;
       // An element that is left out still moves the others at its position.
       p[v][k] = targets.counts(v, k) || mean[v] != 0 ? p[v][k] * (by_p[v][k] - mean[v]) : 0;
     });
+    if (has_entropy) {
+      unrolled<V * K>([&](int i) {
+        const int v = i / K;
+        const int k = i % K;
+        p[v][k] -= kLabels ? of_label[v] * targets.t(v, k) : pull(v, k);
+      });
+    }
   } else if (activation == Activation::sigmoid) {
-    replace([](Slopes slope, float own, float t) {
-      return slope.by(own, t) * multiply_add(-own, own, own);
-    });
+    const auto of_overlap = [&](int k, float own, float t) {
+      return slopes[k].by(own, t) * multiply_add(-own, own, own);
+    };
+    if (has_entropy) {
+      const float entropy_gradient = shared[K * slots.lanes].x;
+      replace([&](int k, float own, float t) {
+        return of_overlap(k, own, t) +
+               EntropyMath::sigmoid_gradient(own, t, entropy_gradient, of_slot(k));
+      });
+    } else {
+      replace(of_overlap);
+    }
   } else {
-    replace([](Slopes slope, float own, float t) { return slope.by(own, t); });
+    replace([&](int k, float own, float t) { return slopes[k].by(own, t); });
   }
   unrolled<V>([&](int v) {
     if (!targets.counts(v)) unrolled<K>([&](int k) { p[v][k] = 0; });
@@ -91,9 +131,8 @@ __global__ void __maxnreg__(plan::kLossRegisters)
   const Slots slots(problem.classes, tiling.lanes);
   const int room = tiling.stages * tiling.stage_bytes();
   Slopes slopes[Slots::K];
-  share_slopes(args, stream.sample, slots,
-               reinterpret_cast<float4*>(shared_memory() + room + tiling.gradient.shared_bytes),
-               slopes);
+  auto* shared = reinterpret_cast<float4*>(shared_memory() + room + tiling.gradient.shared_bytes);
+  share_slopes(args, stream.sample, slots, shared, slopes);
 
   stream.for_each_tile([&](const Tile& input, const Tile& target, unsigned tile, int positions) {
     const Tile gradient = stream.tile_of(tiling.gradient, tile, room);
@@ -103,7 +142,7 @@ __global__ void __maxnreg__(plan::kLossRegisters)
       const Targets<Slots, kLabels> targets(problem, codes, slots, target, position, positions);
       typename Slots::Values values;
       load_predictions(problem, slots, input, position, values);
-      differentiate(problem.activation, !kLabels && args.by_target, slots, targets, slopes, values);
+      differentiate<kLabels>(args, slots, targets, slopes, shared, values);
       with_dtype(args.gradient.dtype,
                  [&](auto tag) { put<decltype(tag)::value>(slots, gradient, position, values); });
     }

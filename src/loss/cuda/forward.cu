@@ -7,6 +7,7 @@ namespace foldnorm::cuda {
 namespace {
 
 using Statistic = OverlapMath::Statistic<>;
+using Row = OverlapMath::Row;
 
 // Adds up `values` over the lanes of a warp that are a multiple of `lanes` apart, and calls
 // take(index, total) in one of them for each. At every step a lane keeps half of its values and
@@ -57,6 +58,47 @@ __device__ __forceinline__ void fold_block(const Slots& slots, const Statistic (
   }
 }
 
+// Reads the logits again from their tile, since their registers now hold the predictions.
+template <bool kLabels, class Slots>
+__device__ __forceinline__ void add_entropy(const OverlapLoss& problem, const Slots& slots,
+                                            const Tile& input, int position,
+                                            const Targets<Slots, kLabels>& targets,
+                                            const Normalizers<Slots::V>& softmax,
+                                            EntropyMath::Statistic& sums) {
+  const bool is_softmax = problem.activation == Activation::softmax;
+  const auto logit = [&](int v, int c) {
+    return Gpu::read({input.at(position + v * slots.position_step, c), problem.input.dtype}, 0, 0);
+  };
+  unrolled<Slots::V>([&](int v) {
+    if (!targets.counts(v)) return;
+    const float log_total = is_softmax ? logf(softmax.total[v]) : 0;
+    if constexpr (kLabels) {
+      if (is_softmax) {
+        if (slots.lane != 0) return;
+        const int c = targets.class_at(v, slots, problem.classes);
+        const float weight = EntropyMath::weight_of(problem, c);
+        sums = merge(
+            sums, {{EntropyMath::of_softmax<Gpu>(logit(v, c), weight, softmax.most[v], log_total),
+                    weight}});
+        return;
+      }
+    }
+    EntropyMath::Statistic own = {};
+    unrolled<Slots::K>([&](int k) {
+      if (!slots.has(k) || !targets.counts(v, k)) return;
+      const int c = slots.lane + k * slots.lanes;
+      const float t = OverlapMath::as_probability<Gpu>(targets.t(v, k));
+      const float weight = EntropyMath::weight_of(problem, c);
+      own.value[0] +=
+          !kLabels && is_softmax
+              ? EntropyMath::of_softmax<Gpu>(logit(v, c), t * weight, softmax.most[v], log_total)
+              : EntropyMath::of_sigmoid<Gpu>(logit(v, c), t, weight);
+      own.value[1] += 1;
+    });
+    sums = merge(sums, own);
+  });
+}
+
 // `partials` is [group][class][block of that group].
 template <int kVariant, bool kLabels>
 __global__ void __maxnreg__(plan::kLossRegisters)
@@ -69,6 +111,7 @@ __global__ void __maxnreg__(plan::kLossRegisters)
   const LossStream stream(problem, tiling);
   const Slots slots(problem.classes, tiling.lanes);
   Statistic sums[Slots::K] = {};
+  EntropyMath::Statistic entropy = {};
   bool has_stray = false;
 
   stream.for_each_tile([&](const Tile& input, const Tile& target, unsigned, int positions) {
@@ -78,7 +121,7 @@ __global__ void __maxnreg__(plan::kLossRegisters)
       const Targets<Slots, kLabels> targets(problem, codes, slots, target, position, positions);
       has_stray |= targets.has_stray;
       typename Slots::Values p;
-      load_predictions</*kChecks=*/true>(problem, slots, input, position, p);
+      const auto softmax = load_predictions</*kChecks=*/true>(problem, slots, input, position, p);
       OverlapMath::with_sums_of(problem.overlap, [&](auto overlap) {
         unrolled<Slots::V>([&](int v) {
           if (!targets.counts(v)) return;
@@ -90,12 +133,19 @@ __global__ void __maxnreg__(plan::kLossRegisters)
           });
         });
       });
+      if (problem.cross_entropy.is_added)
+        add_entropy<kLabels>(problem, slots, input, position, targets, softmax, entropy);
     }
   });
 
   const bool is_spoiled = __syncthreads_or(has_stray) != 0;  // and the stages are free
-  fold_block(slots, sums, problem.classes, [&](int c, Statistic total) {
-    if (is_spoiled) total.value[OverlapMath::kMismatch] = NAN;
+  if (problem.cross_entropy.is_added) {
+    entropy = fold_to_first_thread(entropy, shared_memory());
+    __syncthreads();
+  }
+  fold_block(slots, sums, problem.classes, [&](int c, const Statistic& own) {
+    Row total = OverlapMath::row_of(problem, own, c == 0 ? entropy : EntropyMath::Statistic{});
+    if (is_spoiled) total = {{NAN, NAN, NAN, total.value[OverlapMath::kEntropyShare]}};
     const std::int64_t row = std::int64_t{stream.sample} * problem.classes + c;
     partials[problem.batch ? std::int64_t{c} * gridDim.x + blockIdx.x
                            : row * tiling.pieces + stream.piece] = to_slot(total);
@@ -104,29 +154,41 @@ __global__ void __maxnreg__(plan::kLossRegisters)
 
 struct Score {
   OverlapMath::Scoring scoring;
+  int sums_for_class;
+  bool is_unscored;
   float* sums;
   float* losses;      // if they are the result
   float4* to_reduce;  // otherwise
 
-  __device__ void operator()(std::int64_t row, const Statistic& total) const {
+  __device__ void operator()(std::int64_t row, const Row& total) const {
+    const auto store = [&](float* to) {
+      unrolled<4>([&](int i) {
+        if (i < sums_for_class) to[sums_for_class * row + i] = total.value[i];
+      });
+    };
+    if (sums != nullptr) store(sums);
+    if (is_unscored) return store(losses);
     const std::int64_t group = row / scoring.classes();
     const int c = static_cast<int>(row - group * scoring.classes());
     const float loss = scoring.has_loss(c) ? scoring.loss(total, c) : 0;
     if (to_reduce != nullptr) {
-      to_reduce[row] = {loss, 0, 0, 0};
+      to_reduce[row] = {loss, total.value[OverlapMath::kEntropy],
+                        total.value[OverlapMath::kEntropyShare], 0};
     } else if (scoring.has_loss(c)) {
       losses[scoring.index_of(group, c)] = loss;
     }
-    if (sums != nullptr) unrolled<3>([&](int i) { sums[3 * row + i] = total.value[i]; });
   }
 };
 
 struct Reduce {
-  float* loss;
+  CrossEntropy entropy;
   float divisor;
+  float* loss;
+  float* sums;
 
-  __device__ void operator()(std::int64_t /*row*/, const Sums<1>& total) const {
-    *loss = total.value[0] / divisor;
+  __device__ void operator()(std::int64_t /*row*/, const Sums<3>& totals) const {
+    *loss = OverlapMath::reduced(entropy, divisor, totals);
+    if (entropy.is_added && sums != nullptr) sums[OverlapMath::kEntropyShare] = totals.value[2];
   }
 };
 
@@ -136,11 +198,11 @@ __global__ void __launch_bounds__(plan::kMaxLossThreads)
                      const __grid_constant__ Segments all_rows, Score score, Reduce reduce) {
   score.to_reduce = slots_at(0);
   await_previous_kernel();
-  fold_segments<Statistic>(partials, by_row, [&](int row, int lane, const Statistic& total) {
+  fold_segments<Row>(partials, by_row, [&](int row, int lane, const Row& total) {
     if (lane == 0) score(row, total);
   });
   __syncthreads();
-  fold_segments<Sums<1>>(slots_at(0), all_rows, [&](int row, int lane, const Sums<1>& total) {
+  fold_segments<Sums<3>>(slots_at(0), all_rows, [&](int row, int lane, const Sums<3>& total) {
     if (lane == 0) reduce(row, total);
   });
 }
@@ -162,10 +224,16 @@ void run(const OverlapLossForward& args, const plan::LossPlan& plan, const Conte
   }
 
   const std::int64_t groups = OverlapMath::groups(problem);
-  const bool reduces = problem.reduction != Reduction::none;
+  const bool reduces = OverlapMath::reduces(problem);
   auto* losses = reduces ? reinterpret_cast<float4*>(workspace + plan.partials_bytes) : nullptr;
-  const Score score = {OverlapMath::Scoring(problem), args.sums, args.loss, losses};
-  const Reduce reduce = {args.loss, OverlapMath::divisor(problem)};
+  const Score score = {OverlapMath::Scoring(problem),
+                       sums_for_class(problem),
+                       problem.reduction == Reduction::unscored,
+                       args.sums,
+                       args.loss,
+                       losses};
+  const Reduce reduce = {problem.cross_entropy, OverlapMath::divisor(problem), args.loss,
+                         args.sums};
   const std::int64_t rows = groups * problem.classes;
   const auto count = static_cast<int>(problem.samples / groups * plan.pieces());
   if (plan.merges_once) {
@@ -179,10 +247,9 @@ void run(const OverlapLossForward& args, const plan::LossPlan& plan, const Conte
                                     Segments::of(few, count, 1, kThreads),
                                     Segments::of(1, few, 1, kThreads), score, reduce);
   }
-  launch_merge_rows<Statistic>(partials, rows, count, score, plan.overlaps_launches, context,
-                               !reduces);
+  launch_merge_rows<Row>(partials, rows, count, score, plan.overlaps_launches, context, !reduces);
   if (reduces)
-    launch_merge_rows<Sums<1>>(losses, 1, static_cast<int>(rows), reduce, plan.overlaps_launches,
+    launch_merge_rows<Sums<3>>(losses, 1, static_cast<int>(rows), reduce, plan.overlaps_launches,
                                context);
 }
 

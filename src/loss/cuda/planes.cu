@@ -51,7 +51,7 @@ class PlanePiece : public StreamedPiece {
     return sample * strides[0] + plane * strides[1] + first;
   }
 
-  // Calls use(index, a pack's predictions, its targets).
+  // Calls use(index, a pack's predictions, its targets, its input).
   template <class Use>
   __device__ __forceinline__ void for_each_pack(Use use) const {
     constexpr int K = plan::kPlanePacks;
@@ -76,7 +76,7 @@ class PlanePiece : public StreamedPiece {
         inputs[k].unpack(p);
         if (problem_.activation == Activation::sigmoid)
           unrolled<N>([&](int j) { p[j] = Gpu::sigmoid(p[j]); });
-        use(i + k * step, p, targets[k]);
+        use(i + k * step, p, targets[k], inputs[k]);
       });
     }
   }
@@ -89,16 +89,20 @@ class PlanePiece : public StreamedPiece {
   const OverlapLoss& problem_;
 };
 
-template <DType D, class T>
-__global__ void __launch_bounds__(plan::kMaxLossThreads, T::kBytes > kPackBytes ? 2 : 4)
+// The cross entropy keeps the logits beside the predictions, which costs a resident block.
+template <DType D, class T, bool kEntropy>
+__global__ void __launch_bounds__(plan::kMaxLossThreads, T::kBytes > kPackBytes ? 2
+                                                         : kEntropy             ? 3
+                                                                                : 4)
     planes_forward(const __grid_constant__ OverlapLoss problem,
                    const __grid_constant__ LossPlanes planes, float ignored, float4* partials) {
   const PlanePiece<D, T> own(problem, planes, blockIdx.x);
   await_previous_kernel();
   let_next_kernel_start();
   Statistic sums = {};
+  float elements = 0;  // the cross entropy itself takes the place of the third sum
   if (own.is_real) {
-    own.for_each_pack([&](int /*i*/, float* p, const T& t) {
+    own.for_each_pack([&](int /*i*/, float* p, const T& t, [[maybe_unused]] const Pack<D>& logits) {
       if (problem.activation == Activation::none)
         unrolled<kPackElements<D>>([&](int j) { p[j] = OverlapMath::as_probability<Gpu>(p[j]); });
       Statistic of_pack = {};
@@ -109,13 +113,23 @@ __global__ void __launch_bounds__(plan::kMaxLossThreads, T::kBytes > kPackBytes 
                                                      OverlapMath::as_probability<Gpu>(t[j]));
         });
       });
+      if constexpr (kEntropy) {
+        const float weight = EntropyMath::weight_of(problem, own.plane);
+        unrolled<kPackElements<D>>([&](int j) {
+          if (t[j] == ignored) return;
+          of_pack.value[OverlapMath::kEntropy] += EntropyMath::of_sigmoid<Gpu>(
+              logits[j], OverlapMath::as_probability<Gpu>(t[j]), weight);
+          elements += 1;
+        });
+      }
       sums = merge(sums, of_pack);
     });
   }
-  sums = fold_to_first_thread(sums, shared_memory());
+  const auto total = fold_to_first_thread(
+      OverlapMath::Row{{sums.value[0], sums.value[1], sums.value[2], elements}}, shared_memory());
   if (threadIdx.x != 0 || !own.is_real) return;
   const std::int64_t row = problem.batch ? own.plane * problem.samples + own.sample : own.row;
-  partials[row * planes.geometry.pieces + own.piece] = to_slot(sums);
+  partials[row * planes.geometry.pieces + own.piece] = to_slot(total);
 }
 
 template <DType D, class T>
@@ -130,11 +144,17 @@ __global__ void __launch_bounds__(plan::kMaxLossThreads, T::kBytes > kPackBytes 
   await_previous_kernel();
   if (!own.is_real) return;
   const OverlapMath::Slopes slopes = OverlapMath::slopes(args, own.sample, own.plane);
-  own.for_each_pack([&](int i, const float* p, const T& t) {
+  const float entropy_gradient = OverlapMath::entropy_gradient(args);
+  own.for_each_pack([&](int i, const float* p, const T& t, const Pack<D>& /*logits*/) {
     float grad[N];
     unrolled<N>([&](int j) { grad[j] = slopes.by(p[j], t[j]); });
     if (args.problem.activation == Activation::sigmoid)
       unrolled<N>([&](int j) { grad[j] *= multiply_add(-p[j], p[j], p[j]); });
+    if (args.problem.cross_entropy.is_added) {
+      unrolled<N>([&](int j) {
+        grad[j] += EntropyMath::sigmoid_gradient(p[j], t[j], entropy_gradient, slopes.entropy);
+      });
+    }
     unrolled<N>([&](int j) { grad[j] = t[j] != ignored ? grad[j] : 0; });
     Pack<D>::round(grad).store(gradient + i * kSizeOf<D>);
   });
@@ -159,9 +179,11 @@ void fold_planes(const OverlapLoss& problem, const plan::LossPlan& plan, void* p
   Launch shape = streamed_launch(plan.planes->geometry, plan.overlaps_launches);
   shape.shared_bytes = plan.planes->geometry.fold_bytes();
   with_packs(problem, [&](auto tag, auto target) {
-    launch<planes_forward<decltype(tag)::value, decltype(target)>>(
-        shape, context, problem, *plan.planes, LabelCodes(problem).ignored_value,
-        static_cast<float4*>(partials));
+    with_index<2>(problem.cross_entropy.is_added ? 1 : 0, [&](auto entropy) {
+      launch<planes_forward<decltype(tag)::value, decltype(target), decltype(entropy)::value == 1>>(
+          shape, context, problem, *plan.planes, LabelCodes(problem).ignored_value,
+          static_cast<float4*>(partials));
+    });
   });
 }
 

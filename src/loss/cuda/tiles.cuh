@@ -100,17 +100,26 @@ __device__ __forceinline__ float fold_slots(const float (&values)[K], Combine co
   }
 }
 
+// Of a softmax at each position: the largest logit, and the sum of the powers below it.
+template <int V>
+struct Normalizers {
+  float most[V];
+  float total[V];
+};
+
 // Every thread of a warp calls this together. Empty slots get 0.
 template <bool kChecks = false, class Slots>
-__device__ __forceinline__ void load_predictions(const OverlapLoss& problem, const Slots& slots,
-                                                 const Tile& tile, int position,
-                                                 typename Slots::Values& p) {
+__device__ __forceinline__ Normalizers<Slots::V> load_predictions(const OverlapLoss& problem,
+                                                                  const Slots& slots,
+                                                                  const Tile& tile, int position,
+                                                                  typename Slots::Values& p) {
   constexpr int K = Slots::K;
   constexpr int V = Slots::V;
   const auto for_all = [](auto body) { unrolled<V * K>([&](int i) { body(i / K, i % K); }); };
   const float empty = problem.activation == Activation::none ? 0 : -INFINITY;
   slots.load(tile, position, empty, p, problem.input.dtype);
 
+  Normalizers<V> found = {};
   if (problem.activation == Activation::softmax) {
     const auto larger = [](float a, float b) { return fmaxf(a, b); };
     const auto add = [](float a, float b) { return a + b; };
@@ -121,13 +130,18 @@ __device__ __forceinline__ void load_predictions(const OverlapLoss& problem, con
     for_all([&](int v, int k) { p[v][k] = Gpu::exp_of_negative(p[v][k] - most[v]); });
     unrolled<V>([&](int v) { total[v] = fold_slots(p[v], add); });
     slots.fold(total, add);
-    unrolled<V>([&](int v) { total[v] = Gpu::inverse(total[v]); });
+    unrolled<V>([&](int v) {
+      found.most[v] = most[v];
+      found.total[v] = total[v];
+      total[v] = Gpu::inverse(total[v]);
+    });
     for_all([&](int v, int k) { p[v][k] *= total[v]; });
   } else if (problem.activation == Activation::sigmoid) {
     for_all([&](int v, int k) { p[v][k] = Gpu::sigmoid(p[v][k]); });
   } else if constexpr (kChecks) {
     for_all([&](int v, int k) { p[v][k] = OverlapMath::as_probability<Gpu>(p[v][k]); });
   }
+  return found;
 }
 
 // One round's targets. Both kinds say whether a position and an element count, and give t.
@@ -153,6 +167,8 @@ class Labels {
     } else {
       load(std::uint16_t{});
     }
+    if (codes.are_floats)
+      unrolled<Slots::V>([&](int v) { bits[v] = LabelCodes::of_float(bits[v]); });
     unrolled<Slots::V>([&](int v) {
       counts_[v] = position + v * slots.position_step < positions && !codes.is_ignored(bits[v]);
       has_stray |= counts_[v] && !codes.is_class(bits[v]);
@@ -166,6 +182,13 @@ class Labels {
   [[nodiscard]] __device__ __forceinline__ bool counts(int /*v*/, int /*k*/) const { return true; }
   [[nodiscard]] __device__ __forceinline__ float t(int v, int k) const {
     return slot_[v] == static_cast<float>(k) ? 1.0F : 0.0F;
+  }
+
+  // Some class for a label that is none, so that it can index memory.
+  [[nodiscard]] __device__ __forceinline__ int class_at(int v, const Slots& slots,
+                                                        int classes) const {
+    const auto label = static_cast<int>(slot_[v] * static_cast<float>(slots.lanes));
+    return static_cast<int>(min(static_cast<unsigned>(label) + slots.lane, classes - 1U));
   }
 
   bool has_stray = false;  // a label that is neither a class nor ignored

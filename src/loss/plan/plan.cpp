@@ -53,7 +53,7 @@ void lay_out(const OverlapLoss& problem, const Volume* gradient, Choice choice, 
   plan.shared_bytes = choice.stages * tiling.stage_bytes();
   if (gradient != nullptr) {
     tiling.gradient = tile(*gradient, size_of(gradient->dtype), problem.classes);
-    plan.shared_bytes += tiling.gradient.shared_bytes + slots * kStatisticBytes;
+    plan.shared_bytes += tiling.gradient.shared_bytes + (slots + 1) * kStatisticBytes;
   } else {  // the warps' sums reuse the stages
     plan.shared_bytes =
         std::max<int>(plan.shared_bytes, choice.threads / kWarp * slots * 3 * int{sizeof(float)});
@@ -160,7 +160,7 @@ LossPlan make_plan(const OverlapLossForward& args, const Card& card, const LossF
   const auto planes = plan_planes(problem, nullptr, card, forced);
   LossPlan plan = planes ? *planes : plan_tiles(problem, nullptr, card, forced);
   plan.partials_bytes = problem.samples * plan.pieces() * problem.classes * kStatisticBytes;
-  if (problem.reduction != Reduction::none) {
+  if (OverlapMath::reduces(problem)) {
     const std::int64_t rows = OverlapMath::groups(problem) * problem.classes;
     require(rows <= std::numeric_limits<std::int32_t>::max() / 2, "too many losses to reduce");
     plan.merges_once = plan.partials_bytes <= kMostBytesForOneBlock && rows <= kMaxLossThreads;
