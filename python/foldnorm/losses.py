@@ -130,7 +130,7 @@ def _loss(
     sums = call("overlap_loss", *summed, None, batch, above, "unscored", below, *entropy)
     overlap, include_background = summed[2], summed[5]
     scoring = (overlap, include_background, weight, batch, above, reduction, below, *entropy[:2])
-    total = _SumOfRanks.apply(sums, group)
+    total = _SumOfRanks.apply(sums, group)  # type: ignore[no-untyped-call]
     score: Tensor = call_operator("score_overlap", total, *scoring)
     return score
 
@@ -146,7 +146,7 @@ class _SumOfRanks(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _SumOfRanks.apply(gradients[0], context.group), None
+        return _SumOfRanks.apply(gradients[0], context.group), None  # type: ignore[no-untyped-call]
 
 
 def _pair(eps: Sequence[float]) -> tuple[float, float]:

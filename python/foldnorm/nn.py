@@ -115,7 +115,7 @@ class _OverlapLoss(torch.nn.Module):
         for name, own in self.named_buffers(recurse=False):
             if own.dim() == 0 and prefix + name in state:  # MONAI repeats it for each class
                 self.register_buffer(name, own.new_empty(state[prefix + name].shape))
-        super()._load_from_state_dict(state, prefix, *rest)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def _options(self) -> dict[str, Any]:
         return {

@@ -14,7 +14,7 @@ import foldnorm
 
 from common.oracle import GATES, channels_last, padded, shifted
 from image_norm.oracle import FORMULAS, check_module, make_image, make_module
-from loss.oracle import LOSSES, check_loss, logits_and_labels, one_hot
+from loss.oracle import LOSSES, check_dice_ce, check_loss, logits_and_labels, one_hot
 from row_norm.oracle import check_norm
 from tanimoto.oracle import check_sums, check_tanimoto, related_pair
 
@@ -125,6 +125,13 @@ def loss(draw):
     ignore_index = draw.choice([None, 0, 255])
     if draw.random() < 0.4:
         target, ignore_index = draw.placed(one_hot(labels, classes).to(draw.dtype())), None
+    if draw.random() < 0.3:
+        options = {"activation": draw.choice(["sigmoid", "softmax"]), "batch": draw.random() < 0.5}
+        options |= {} if ignore_index is None else {"ignore_index": ignore_index}
+        check_dice_ce(
+            draw.placed(logits), target, class_weight=torch.rand(classes) + 0.5, **options
+        )
+        return
     check_loss(
         draw.choice(list(LOSSES)),
         draw.placed(logits),

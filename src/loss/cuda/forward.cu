@@ -67,7 +67,11 @@ __device__ __forceinline__ void add_entropy(const OverlapLoss& problem, const Sl
                                             EntropyMath::Statistic& sums) {
   const bool is_softmax = problem.activation == Activation::softmax;
   const auto logit = [&](int v, int c) {
-    return Gpu::read({input.at(position + v * slots.position_step, c), problem.input.dtype}, 0, 0);
+    const char* at = input.at(position + v * slots.position_step, c);
+    float value = 0;
+    with_dtype(problem.input.dtype,
+               [&](auto tag) { value = load_element<decltype(tag)::value>(at, 0); });
+    return value;
   };
   unrolled<Slots::V>([&](int v) {
     if (!targets.counts(v)) return;
