@@ -108,8 +108,11 @@ TEST(Cpu, RefusesWhatALossCannotServe) {
   expect_refused([](OverlapLoss& problem) { problem.classes = 513; }, "from 1 to 512");
   expect_refused([](OverlapLoss& problem) { problem.input.strides[2] = 2; }, "must be adjacent");
   expect_refused([](OverlapLoss& problem) { problem.input.strides[0] = -8; }, "negative stride");
-  expect_refused([](OverlapLoss& problem) { problem.target.type = TargetType::float32; },
-                 "integers");
+  expect_refused([](OverlapLoss& problem) { problem.target.type = TargetType::float16; },
+                 "integers or float32s");
+  expect_refused([](OverlapLoss& problem) { problem.cross_entropy.is_added = true; },
+                 "needs a Dice overlap");
+  expect_refused([](OverlapLoss& problem) { problem.overlap = Overlap::plain_sums; }, "no score");
 }
 
 TEST(Cpu, HasNoExactTanimoto) {
