@@ -89,7 +89,9 @@ class Block:
             return forward(*arguments, **options)
         if (known := self._structure) is None or not known[0].holds(module):
             structure = Structure(module)
-            known = self._structure = structure, self._captures.number_of(structure)
+            known = structure, self._captures.number_of(structure)
+            # DataParallel's replicas share this object, and must not be kept alive by it.
+            self._structure = None if "_is_replica" in vars(module) else known
         elif self.latest and (result := self.latest.run(arguments, options)) is not capture.MISSED:
             self.reason = ""
             return result

@@ -20,7 +20,8 @@ from foldnorm._patching import classes, models_in, named_modules, recognition, r
 from foldnorm._patching.formulas import Gated
 from foldnorm._patching.proofs import Proof
 
-_NOT_CALLED = "it was not called"
+_NO_PROOF = "no proof covers its input's shape, strides or class"
+_WIDEST_CELL = 56  # so that a line with a usual name fits 100 columns
 
 
 @dataclass(frozen=True)
@@ -52,19 +53,11 @@ class Explanation:
         for other in self.left:
             alike[f"left: {other.reason}"].append(other.module)
         rows = [(len(names), what, _listed(names)) for what, names in alike.items()]
-        table = (
-            tabulate(
-                rows,
-                ["norms", "what", "where"],
-                disable_numparse=True,
-                maxcolwidths=[None, 56, None],
-            )
-            if rows
-            else ""
-        )
-        return (
-            f"foldnorm fuses {len(self.fused)} and leaves {len(self.left)} norms\n{table}".strip()
-        )
+        title = f"foldnorm fuses {len(self.fused)} and leaves {len(self.left)} norms"
+        if not rows:
+            return title
+        headers, widths = ["norms", "what", "where"], [None, _WIDEST_CELL, None]
+        return f"{title}\n{tabulate(rows, headers, disable_numparse=True, maxcolwidths=widths)}"
 
 
 def _listed(names: list[str]) -> str:
@@ -101,18 +94,15 @@ def _words(path: str) -> tuple[str, ...]:
 
 
 def _entry(name: str, finding: Finding) -> Fused | Left:
-    return (
-        Fused(name, finding.operator, finding.took)
-        if finding.operator
-        else Left(name, finding.reason)
-    )
+    if finding.operator:
+        return Fused(name, finding.operator, finding.took)
+    return Left(name, finding.reason)
 
 
 def _sorted_out(entries: Iterable[Fused | Left]) -> Explanation:
-    report = Explanation()
-    for each in entries:
-        report.fused.append(each) if isinstance(each, Fused) else report.left.append(each)
-    return report
+    listed = list(entries)
+    fused = [each for each in listed if isinstance(each, Fused)]
+    return Explanation(fused, [each for each in listed if isinstance(each, Left)])
 
 
 class _Heard:
@@ -175,13 +165,10 @@ class _Heard:
             uncaptured = _why_not_captured(module) if _is_block(module) else ""
             return Left(name, "; ".join(filter(None, [_why_not_patched(module), uncaptured])))
         if module not in self._calls:
-            return Left(name, _NOT_CALLED)
+            return Left(name, "it was not called")
         proof, has_run = self._calls[module]
         if proof is None or proof.call is None or not has_run:
-            return Left(
-                name,
-                (proof and proof.reason) or "no proof covers its input's shape, strides or class",
-            )
+            return Left(name, (proof and proof.reason) or _NO_PROOF)
         formula = proof.call.formula
         took = (formula.gate,) if isinstance(formula, Gated) and formula.gate else ()
         return Fused(name, formula.title, took, note)

@@ -76,9 +76,9 @@ def take_residual(fusion: Fusion) -> None:
         return
     if any(not fusion.replaced.issuperset(node.users) for node in _inner_steps(fusion)):
         return
-    if example.requires_grad == nodes.example(fusion.output).requires_grad and _joins(
-        fusion, total
-    ):
+    if example.requires_grad != nodes.example(fusion.output).requires_grad:
+        return  # the operator's results have a gradient together, or neither has
+    if _joins(fusion, total):
         fusion.input, fusion.second, fusion.total = x, residual, total
         fusion.took.insert(0, "add")
 
