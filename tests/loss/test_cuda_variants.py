@@ -39,11 +39,11 @@ def test_losses(held, lanes):
         ) as plans:
             activation = "softmax" if classes > 1 else "sigmoid"
             check_loss(kind, layout(logits), target, activation=activation, reduction="sum")
-            for activation in {activation, "sigmoid"}:
+            for each in {activation, "sigmoid"}:
                 check_dice_ce(
                     layout(logits),
                     target,
-                    activation=activation,
+                    activation=each,
                     class_weight=torch.rand(classes) + 0.5,
                 )
         assert_all_followed(plans, "tiled-loss", f"classes={held}", *words.split())
