@@ -17,7 +17,7 @@ void check_terms(const OverlapLoss& problem) {
   if (!problem.cross_entropy.is_added) return;
   const bool is_dice = problem.overlap == Overlap::dice || problem.overlap == Overlap::squared_dice;
   if (!is_dice || problem.activation == Activation::none ||
-      !(is_unscored || problem.reduction == Reduction::mean))
+      (!is_unscored && problem.reduction != Reduction::mean))
     refuse("cross entropy needs a Dice overlap, an activation, and the mean or no score");
 }
 
