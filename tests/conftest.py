@@ -32,6 +32,12 @@ def opinfo():
     return {each.name: each for each in op_db if not each.variant_test_name}
 
 
+@pytest.fixture
+def full_precision():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(int(os.environ.get("FOLDNORM_TEST_SEED", "0")))

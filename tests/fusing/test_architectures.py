@@ -11,7 +11,7 @@ import foldnorm
 
 from fusing.oracle import fused_twin, perturbed, step
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("full_precision")]
 
 ENCODER = {
     "hidden_size": 32,
@@ -193,12 +193,6 @@ def results(model, inputs, dtype):
     )
     output, *gradients = step(first_output, inputs, parameters=model.parameters())
     return output, torch.cat([each.flatten() for each in gradients])
-
-
-@pytest.fixture(autouse=True)
-def _full_precision():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
 
 
 @pytest.mark.parametrize("name", MODELS)

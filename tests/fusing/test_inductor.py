@@ -19,10 +19,9 @@ from fusing.test_patterns import FOUND, LEFT, ROWS, VECTOR, inputs_of
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler():
+def _fresh_compiler(full_precision):
     torch._dynamo.reset()
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
+    yield
     foldnorm.fuse_in_compile(False)
 
 

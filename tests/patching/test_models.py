@@ -11,7 +11,7 @@ import foldnorm
 
 from patching.test_patch import assert_same_step, kernel_calls, patched_twin, randomized
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("full_precision")]
 
 SMALL = {
     "vocab_size": 100,
@@ -41,12 +41,6 @@ IMAGE_MODELS = {
     "resnetv2_50d_evos": ({}, 51),
     "regnetz_c16_evos": ({}, 68),
 }
-
-
-@pytest.fixture(autouse=True)
-def _full_precision():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
 
 
 def perturbed(model):
