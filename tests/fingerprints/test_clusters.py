@@ -13,7 +13,7 @@ from fingerprints.oracle import assert_equal, exact_scores, make_sets, passing
 def batches(request, monkeypatch, device):
     if request.param != "whole":
         monkeypatch.setattr(_clusters, "_BATCH_MATCHES", 200)
-        monkeypatch.setattr(_clusters, "_BATCH_QUERIES", {device: 20})
+        monkeypatch.setattr(_clusters, "_BATCH_QUERIES", {"cpu": 20, "cuda": 20})
         monkeypatch.setattr(_picking, "_SHORTLIST", 7)
         monkeypatch.setattr(_picking, "_SCORES_AT_ONCE", 100)
 
