@@ -71,6 +71,7 @@ __global__ void __launch_bounds__(plan::scan_threads(kHeld), 1)
   constexpr int kWidth = kWarps * Tile::kTargets;
   constexpr int kPitch = plan::score_pitch(kHeld);
   const QueryBlock queries(pairs, scan);
+  await_previous_kernel();
   queries.load(pairs, sink);
   const int lane = threadIdx.x % kWarp;
   const int warp = threadIdx.x / kWarp;

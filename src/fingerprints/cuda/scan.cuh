@@ -73,6 +73,7 @@ __global__ void __launch_bounds__(plan::scan_threads(kHeld), 1)
   constexpr unsigned kTargets = TargetTile<kHeld>::kTargets;
   constexpr unsigned kWarps = plan::scan_threads(kHeld) / kWarp;
   const QueryBlock queries(pairs, scan);
+  await_previous_kernel();
   if (queries.count <= 0) return;  // the last batch of a top-k may be short
   queries.load(pairs, sink);
 #pragma unroll 1
@@ -97,7 +98,8 @@ __global__ void __launch_bounds__(plan::scan_threads(kHeld), 1)
 inline Launch scan_launch(const plan::Scan& scan) {
   return {.grid = dim3(scan.parts, scan.pieces),
           .block = dim3(plan::scan_threads(1 << scan.variant)),
-          .shared_bytes = scan.shared_bytes};
+          .shared_bytes = scan.shared_bytes,
+          .overlaps = scan.overlaps_launches};
 }
 
 // A sink that takes every pair is served only by popcount.

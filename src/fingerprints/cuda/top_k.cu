@@ -100,6 +100,8 @@ __global__ void __launch_bounds__(plan::kSelectThreads)
   const auto k = static_cast<unsigned>(round.args.k);
   Rank* best = round.sort_rooms != nullptr ? round.sort_rooms + query * round.sorted
                                            : reinterpret_cast<Rank*>(shared_memory());
+  await_previous_kernel();
+  if (!round.is_last) let_next_kernel_start();
   const Rank bound = round.bound(blockIdx.x);
   unsigned count = round.first_size > 0 ? round.first_size : round.counts[query];
   // Any part of a sample gives a valid bound.
@@ -146,7 +148,8 @@ void run_rounds(const FingerprintTopK& args, const plan::TopKPlan& plan, const C
       launch<select_best<Metric>>(
           {.grid = dim3(round.args.pairs.queries.count),
            .block = dim3(plan::kSelectThreads),
-           .shared_bytes = plan.sorts_on_chip() ? static_cast<int>(plan.sorted * sizeof(Rank)) : 0},
+           .shared_bytes = plan.sorts_on_chip() ? static_cast<int>(plan.sorted * sizeof(Rank)) : 0,
+           .overlaps = plan.scans[i].overlaps_launches},
           context, round);
     }
   }

@@ -50,6 +50,7 @@ Scan make_scan(const FingerprintPairs& pairs, std::int64_t queries, std::int64_t
                .uses_mma = card.has_quick_bit_mma &&
                            forced.mma.value_or(queries > kMostPopcountQueries ? 1 : 0) == 1,
                .has_copy_engine = card.overlaps_launches,  // both came with sm_90
+               .overlaps_launches = card.overlaps_launches,
                .chunks = held <= 4 ? held : round_up(chunks, 2),
                .sample_stride = static_cast<int>(sample_stride),
                .sample_size = static_cast<int>(pairs.targets.count / sample_stride)};

@@ -40,9 +40,10 @@ struct Scan {
   int variant = 0;  // it holds 2^variant chunks
   bool uses_mma = false;
   bool has_copy_engine = false;  // for bulk copies from shared memory
-  int chunks = 0;                // that it works through
-  int groups = 0;                // in a block
-  int sample_stride = 1;         // one target of that many
+  bool overlaps_launches = false;
+  int chunks = 0;         // that it works through
+  int groups = 0;         // in a block
+  int sample_stride = 1;  // one target of that many
   int sample_size = 0;
   int parts = 0;   // blocks along the queries
   int pieces = 0;  // and along the targets

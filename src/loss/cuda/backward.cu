@@ -22,15 +22,16 @@ __device__ __forceinline__ void share_slopes(const OverlapLossBackward& args, un
 
 // Replaces the predictions with the gradient. What does not count gets 0, even if it is NaN.
 // The cross entropy's slopes stay in `shared`, since the registers are full.
-template <bool kLabels, class Slots>
+template <LossKernel kKernel, class Slots>
 __device__ __forceinline__ void differentiate(const OverlapLossBackward& args, const Slots& slots,
-                                              const Targets<Slots, kLabels>& targets,
+                                              const Targets<Slots, kKernel>& targets,
                                               const Slopes (&slopes)[Slots::K],
                                               const float4* shared, typename Slots::Values& p) {
   constexpr int K = Slots::K;
   constexpr int V = Slots::V;
-  const Activation activation = args.problem.activation;
-  const bool has_entropy = args.problem.cross_entropy.is_added;
+  constexpr bool kLabels = kKernel != LossKernel::dense;
+  const Activation activation = activation_of<kKernel>(args.problem);
+  const bool adds_entropy = has_entropy<kKernel>(args.problem);
   const auto entropy_slope = [&](int c) { return from_slot<Slopes>(shared[c]).entropy; };
   // The hidden lane keeps the compiler from holding each slot's address from round to round.
   const auto of_slot = [&, lane = computed_once(slots.lane)](int k) {
@@ -52,7 +53,8 @@ __device__ __forceinline__ void differentiate(const OverlapLossBackward& args, c
     typename Slots::Values by_p;
     float mean[V] = {};
     // The cross entropy adds p times the sum of the pulls, less each class's own.
-    if (!kLabels && has_entropy) unrolled<V * K>([&](int i) { mean[i / K] -= pull(i / K, i % K); });
+    if (!kLabels && adds_entropy)
+      unrolled<V * K>([&](int i) { mean[i / K] -= pull(i / K, i % K); });
     unrolled<V>([&](int v) {
       float chains[2] = {mean[v]};
       unrolled<K>([&](int k) {
@@ -65,9 +67,9 @@ __device__ __forceinline__ void differentiate(const OverlapLossBackward& args, c
     slots.fold(mean, [](float a, float b) { return a + b; });
     float of_label[V] = {};
     if constexpr (kLabels) {
-      if (has_entropy) {
+      if (adds_entropy) {
         unrolled<V>([&](int v) {
-          of_label[v] = entropy_slope(targets.class_at(v, slots, args.problem.classes));
+          of_label[v] = entropy_slope(targets.class_at(v, args.problem.classes));
           mean[v] -= of_label[v];
         });
       }
@@ -78,7 +80,7 @@ __device__ __forceinline__ void differentiate(const OverlapLossBackward& args, c
       // An element that is left out still moves the others at its position.
       p[v][k] = targets.counts(v, k) || mean[v] != 0 ? p[v][k] * (by_p[v][k] - mean[v]) : 0;
     });
-    if (has_entropy) {
+    if (adds_entropy) {
       unrolled<V * K>([&](int i) {
         const int v = i / K;
         const int k = i % K;
@@ -89,7 +91,7 @@ __device__ __forceinline__ void differentiate(const OverlapLossBackward& args, c
     const auto of_overlap = [&](int k, float own, float t) {
       return slopes[k].by(own, t) * multiply_add(-own, own, own);
     };
-    if (has_entropy) {
+    if (adds_entropy) {
       const float entropy_gradient = shared[K * slots.lanes].x;
       replace([&](int k, float own, float t) {
         return of_overlap(k, own, t) +
@@ -120,7 +122,7 @@ __device__ __forceinline__ void put(const Slots& slots, const Tile& tile, int po
   });
 }
 
-template <int kVariant, bool kLabels>
+template <int kVariant, LossKernel kKernel>
 __global__ void __maxnreg__(plan::kLossRegisters)
     loss_backward(const __grid_constant__ OverlapLossBackward args,
                   const __grid_constant__ LossTiling tiling, const LabelCodes codes) {
@@ -139,10 +141,10 @@ __global__ void __maxnreg__(plan::kLossRegisters)
 #pragma unroll 1
     for (int round = 0; round < positions; round += Slots::V * slots.position_step) {
       const int position = round + slots.first_position;
-      const Targets<Slots, kLabels> targets(problem, codes, slots, target, position, positions);
+      const Targets<Slots, kKernel> targets(problem, codes, slots, target, position, positions);
       typename Slots::Values values;
-      load_predictions(problem, slots, input, position, values);
-      differentiate<kLabels>(args, slots, targets, slopes, shared, values);
+      load_predictions<kKernel>(problem, slots, input, position, values);
+      differentiate<kKernel>(args, slots, targets, slopes, shared, values);
       with_dtype(args.gradient.dtype,
                  [&](auto tag) { put<decltype(tag)::value>(slots, gradient, position, values); });
     }
@@ -157,8 +159,8 @@ template <>
 void run(const OverlapLossBackward& args, const plan::LossPlan& plan, const Context& context,
          std::byte* /*workspace*/) {
   if (plan.planes) return map_planes(args, plan, context);
-  with_loss_kernel(args.problem, plan, [&](auto index, auto labels) {
-    launch<loss_backward<decltype(index)::value, decltype(labels)::value>>(
+  with_loss_kernel(args.problem, plan, [&](auto index, auto kernel) {
+    launch<loss_backward<decltype(index)::value, decltype(kernel)::value>>(
         loss_launch(args.problem, plan), context, args, plan.tiling, LabelCodes(args.problem));
   });
 }

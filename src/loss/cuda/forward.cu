@@ -58,57 +58,80 @@ __device__ __forceinline__ void fold_block(const Slots& slots, const Statistic (
   }
 }
 
-// Reads the logits again from their tile, since their registers now hold the predictions.
-template <bool kLabels, class Slots>
-__device__ __forceinline__ void add_entropy(const OverlapLoss& problem, const Slots& slots,
-                                            const Tile& input, int position,
-                                            const Targets<Slots, kLabels>& targets,
-                                            const Normalizers<Slots::V>& softmax,
-                                            EntropyMath::Statistic& sums) {
-  const bool is_softmax = problem.activation == Activation::softmax;
-  const auto logit = [&](int v, int c) {
-    const char* at = input.at(position + v * slots.position_step, c);
-    float value = 0;
-    with_dtype(problem.input.dtype,
-               [&](auto tag) { value = load_element<decltype(tag)::value>(at, 0); });
-    return value;
+// The cross entropy reads the logits again from their tile, since their registers now hold the
+// predictions. Under a softmax a label needs only its own.
+template <class Slots>
+__device__ __forceinline__ EntropyMath::Statistic entropy_of_labels(
+    const OverlapLoss& problem, const Slots& slots, const Tile& input, int position,
+    const Labels<Slots>& labels, const Normalizers<Slots::V>& softmax) {
+  constexpr int V = Slots::V;
+  float logits[V];
+  with_dtype(problem.input.dtype, [&](auto tag) {
+    unrolled<V>([&](int v) {
+      logits[v] = load_element<decltype(tag)::value>(
+          input.at(position + v * slots.position_step, labels.class_at(v, problem.classes)), 0);
+    });
+  });
+  EntropyMath::Statistic sums = {};
+  const auto add = [&](int v, float weight, float log_total) {
+    sums = merge(
+        sums,
+        {{EntropyMath::of_softmax<Gpu>(logits[v], weight, softmax.most[v], log_total), weight}});
   };
+  if (problem.cross_entropy.class_weight != nullptr) {
+    unrolled<V>([&](int v) {
+      if (!labels.counts(v)) return;
+      add(v, EntropyMath::weight_of(problem, labels.class_at(v, problem.classes)),
+          logf(softmax.total[v]));
+    });
+  } else {
+    // A logarithm costs as much as three classes, so one serves all positions. No total is above
+    // the number of classes, so their product cannot overflow.
+    float totals = 1;
+    unrolled<V>([&](int v) {
+      if (!labels.counts(v)) return;
+      add(v, 1, 0);
+      totals *= softmax.total[v];
+    });
+    sums.value[0] += logf(totals);
+  }
+  return slots.lane == 0 ? sums : EntropyMath::Statistic{};
+}
+
+template <LossKernel kKernel, class Slots>
+__device__ __forceinline__ EntropyMath::Statistic entropy_of_round(
+    const OverlapLoss& problem, const Slots& slots, const Tile& input, int position,
+    const Targets<Slots, kKernel>& targets, const Normalizers<Slots::V>& softmax) {
+  const bool is_softmax = problem.activation == Activation::softmax;
+  if constexpr (kKernel != LossKernel::dense) {
+    if (is_softmax) return entropy_of_labels(problem, slots, input, position, targets, softmax);
+  }
+  typename Slots::Values logits;
+  slots.load(input, position, 0, logits, problem.input.dtype);
+  EntropyMath::Statistic sums = {};
   unrolled<Slots::V>([&](int v) {
     if (!targets.counts(v)) return;
     const float log_total = is_softmax ? logf(softmax.total[v]) : 0;
-    if constexpr (kLabels) {
-      if (is_softmax) {
-        if (slots.lane != 0) return;
-        const int c = targets.class_at(v, slots, problem.classes);
-        const float weight = EntropyMath::weight_of(problem, c);
-        sums = merge(
-            sums, {{EntropyMath::of_softmax<Gpu>(logit(v, c), weight, softmax.most[v], log_total),
-                    weight}});
-        return;
-      }
-    }
-    EntropyMath::Statistic own = {};
     unrolled<Slots::K>([&](int k) {
       if (!slots.has(k) || !targets.counts(v, k)) return;
-      const int c = slots.lane + k * slots.lanes;
       const float t = OverlapMath::as_probability<Gpu>(targets.t(v, k));
-      const float weight = EntropyMath::weight_of(problem, c);
-      own.value[0] +=
-          !kLabels && is_softmax
-              ? EntropyMath::of_softmax<Gpu>(logit(v, c), t * weight, softmax.most[v], log_total)
-              : EntropyMath::of_sigmoid<Gpu>(logit(v, c), t, weight);
-      own.value[1] += 1;
+      const float weight = EntropyMath::weight_of(problem, slots.lane + k * slots.lanes);
+      sums.value[0] += is_softmax ? EntropyMath::of_softmax<Gpu>(logits[v][k], t * weight,
+                                                                 softmax.most[v], log_total)
+                                  : EntropyMath::of_sigmoid<Gpu>(logits[v][k], t, weight);
+      sums.value[1] += 1;
     });
-    sums = merge(sums, own);
   });
+  return sums;
 }
 
 // `partials` is [group][class][block of that group].
-template <int kVariant, bool kLabels>
+template <int kVariant, LossKernel kKernel>
 __global__ void __maxnreg__(plan::kLossRegisters)
     loss_forward(const __grid_constant__ OverlapLoss problem,
                  const __grid_constant__ LossTiling tiling, const LabelCodes codes,
                  float4* partials) {
+  constexpr bool kLabels = kKernel != LossKernel::dense;
   using Slots = LossSlots<kVariant, kLabels>;
   await_previous_kernel();
   let_next_kernel_start();
@@ -122,11 +145,12 @@ __global__ void __maxnreg__(plan::kLossRegisters)
 #pragma unroll 1
     for (int round = 0; round < positions; round += Slots::V * slots.position_step) {
       const int position = round + slots.first_position;
-      const Targets<Slots, kLabels> targets(problem, codes, slots, target, position, positions);
+      const Targets<Slots, kKernel> targets(problem, codes, slots, target, position, positions);
       has_stray |= targets.has_stray;
       typename Slots::Values p;
-      const auto softmax = load_predictions</*kChecks=*/true>(problem, slots, input, position, p);
-      OverlapMath::with_sums_of(problem.overlap, [&](auto overlap) {
+      const auto softmax =
+          load_predictions<kKernel, /*kChecks=*/true>(problem, slots, input, position, p);
+      OverlapMath::with_sums_of(overlap_of<kKernel>(problem), [&](auto overlap) {
         unrolled<Slots::V>([&](int v) {
           if (!targets.counts(v)) return;
           unrolled<Slots::K>([&](int k) {
@@ -137,13 +161,16 @@ __global__ void __maxnreg__(plan::kLossRegisters)
           });
         });
       });
-      if (problem.cross_entropy.is_added)
-        add_entropy<kLabels>(problem, slots, input, position, targets, softmax, entropy);
+      if constexpr (kKernel != LossKernel::labels) {
+        if (!has_entropy<kKernel>(problem)) continue;
+        entropy = merge(
+            entropy, entropy_of_round<kKernel>(problem, slots, input, position, targets, softmax));
+      }
     }
   });
 
   const bool is_spoiled = __syncthreads_or(has_stray) != 0;  // and the stages are free
-  if (problem.cross_entropy.is_added) {
+  if (has_entropy<kKernel>(problem)) {
     entropy = fold_to_first_thread(entropy, shared_memory());
     __syncthreads();
   }
@@ -221,8 +248,8 @@ void run(const OverlapLossForward& args, const plan::LossPlan& plan, const Conte
   if (plan.planes) {
     fold_planes(problem, plan, partials, context);
   } else {
-    with_loss_kernel(problem, plan, [&](auto index, auto labels) {
-      launch<loss_forward<decltype(index)::value, decltype(labels)::value>>(
+    with_loss_kernel(problem, plan, [&](auto index, auto kernel) {
+      launch<loss_forward<decltype(index)::value, decltype(kernel)::value>>(
           loss_launch(problem, plan), context, problem, plan.tiling, LabelCodes(problem), partials);
     });
   }
