@@ -102,6 +102,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "vit": partial(_classifier, "vit_base_patch16_224", 128, last=False, depth=6),
     "convnext": partial(_classifier, "convnext_tiny", 128),
     "evos": partial(_classifier, "resnetv2_50d_evos", 128),
+    "resnet50": partial(_classifier, "resnet50", 256),
     "nnunet": _nnunet,
     "sd_vae": partial(_image_decoder, torch.channels_last),
     "sd_vae_nchw": partial(_image_decoder, torch.contiguous_format),

@@ -25,12 +25,12 @@ void add_function(py::module_& module, PyMethodDef& definition) {
                     py::reinterpret_steal<py::object>(PyCFunction_New(&definition, nullptr)));
 }
 
-// No two operators have one signature.
-template <class Signature>
+// `kWhich` tells apart operators of one signature.
+template <class Signature, int kWhich = 0>
 class Entry;
 
-template <class Result, class... Arguments>
-class Entry<Result(Arguments...)> {
+template <class Result, class... Arguments, int kWhich>
+class Entry<Result(Arguments...), kWhich> {
  public:
   static void add_to(py::module_& module, const char* name) {
     operator_.emplace(find_operator<Result(Arguments...)>(c10::str("foldnorm::", name).c_str()));
@@ -86,7 +86,8 @@ PYBIND11_MODULE(foldnorm_binding, module) {
   Entry<RowNormOfStreamOp>::add_to(module, "row_norm_of_stream");
   Entry<ChannelNormOp>::add_to(module, "channel_norm");
   Entry<GroupNormOp>::add_to(module, "group_norm");
-  Entry<InstanceNormOp>::add_to(module, "instance_norm");
+  Entry<RunningNormOp>::add_to(module, "instance_norm");
+  Entry<RunningNormOp, 1>::add_to(module, "batch_norm");
   Entry<EvoNormSOp>::add_to(module, "evo_norm_s");
   Entry<EvoNormBOp>::add_to(module, "evo_norm_b");
   Entry<TanimotoOp>::add_to(module, "tanimoto");

@@ -14,6 +14,7 @@ struct ChannelNorm {
   std::int64_t positions = 0;
   ConstVolume input = {};
   ConstVector weight = {};  // optional
+  RowEpilogue epilogue = {};
 };
 
 struct ChannelNormForward {
@@ -35,10 +36,12 @@ struct ChannelNormBackward {
   Volume grad_input = {};
   Vector grad_weight = {};
   Vector grad_bias = {};
+  ConstVector bias = {};  // only a fused epilogue needs it
 };
 
-// A card holds all channels of a position on chip: 2,700 on an H100.
-FOLDNORM_API int most_norm_channels(const Context& context);
+// A card holds all channels of a position on chip: 2,700 on an H100, or 2,100 if the epilogue is
+// fused.
+FOLDNORM_API int most_norm_channels(const Context& context, const RowEpilogue& epilogue = {});
 
 FOLDNORM_DECLARE_OPERATOR(ChannelNormForward);
 FOLDNORM_DECLARE_OPERATOR(ChannelNormBackward);

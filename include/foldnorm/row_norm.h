@@ -1,6 +1,8 @@
 // LayerNorm and RMSNorm over each row of a matrix. Every operand may have its own dtype.
 #pragma once
 
+#include <limits>
+
 #include "foldnorm/context.h"
 #include "foldnorm/types.h"
 
@@ -8,9 +10,13 @@ namespace foldnorm {
 
 enum class Norm : std::uint8_t { layer, rms };
 
-// What follows the weight and bias. A backward pass needs its forward pass's.
+// What is done with a row once it is folded, beside the weight and bias. A backward pass needs its
+// forward pass's.
 struct RowEpilogue {
-  Gate activation = Gate::none;
+  Gate activation = Gate::none;  // after the weight and bias
+  // If not 0, Norm::rms scales a row to this Euclidean length, and not to the root of its width.
+  float length = 0;
+  float most_rstd = std::numeric_limits<float>::infinity();  // a row is scaled by no more
 
   bool operator==(const RowEpilogue&) const = default;
 };

@@ -13,7 +13,7 @@ enum class DType : std::uint8_t { float32, float16, bfloat16 };
 constexpr int size_of(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
 
 // The activation after a norm. silu is x · sigmoid(x), and gelu is the form with erf.
-// Only ImageFormula::group_norm has leaky_relu.
+// Only GroupNorm and BatchNorm have leaky_relu.
 enum class Gate : std::uint8_t { none, relu, silu, gelu, leaky_relu };
 
 // Rows of adjacent elements, `stride` elements apart. Only an element's own alignment is needed.

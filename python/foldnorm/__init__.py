@@ -1,4 +1,4 @@
-"""Fused Tanimoto similarity and losses, LayerNorm, RMSNorm, GroupNorm and EvoNorm for PyTorch."""
+"""Fused normalization layers, Tanimoto similarity and overlap losses for PyTorch."""
 
 from foldnorm import _binding, extension, fingerprints, nn, plans
 from foldnorm._fusing import Explanation, explain, fuse, fuse_in_compile
@@ -13,7 +13,14 @@ from foldnorm.functional import (
     tanimoto,
     tanimoto_sums,
 )
-from foldnorm.image_norms import group_norm, instance_norm, layer_norm_2d, rms_norm_2d
+from foldnorm.image_norms import (
+    batch_norm,
+    group_norm,
+    instance_norm,
+    layer_norm_2d,
+    normalize,
+    rms_norm_2d,
+)
 from foldnorm.losses import dice_ce_loss, dice_loss, overlap_sums, tanimoto_loss
 
 __version__ = "0.1.0"
@@ -22,6 +29,7 @@ __all__ = [
     "PatchReport",
     "add_layer_norm",
     "add_rms_norm",
+    "batch_norm",
     "dice_ce_loss",
     "dice_loss",
     "explain",
@@ -35,6 +43,7 @@ __all__ = [
     "layer_norm_",
     "layer_norm_2d",
     "nn",
+    "normalize",
     "overlap_sums",
     "pairwise_tanimoto",
     "patch",

@@ -56,6 +56,18 @@ def as_callable(activation: Any) -> Callable[[Tensor], Tensor]:
     return function
 
 
+def held(activation: Activation, device: Any, dtype: torch.dtype | None) -> Activation:
+    """For a module to keep: a fused name as it is, and anything else as a module or a function."""
+    made = activation if activation in FUSED_SLOPED_ACTIVATIONS else as_callable(activation)
+    if made is not activation and isinstance(made, torch.nn.Module):
+        made.to(device=device, dtype=dtype)
+    return made
+
+
+def activated(activation: Activation, output: Tensor) -> Tensor:
+    return output if activation is None else as_callable(activation)(output)
+
+
 def as_fused(activation: Any) -> Any:
     """The name of a module that the kernels can stand in for, and anything else unchanged."""
     name = _FUSED_MODULES.get(type(activation), activation)

@@ -141,19 +141,38 @@ def _rows(x: Tensor, residual: Tensor | None, shape: Sequence[int], *_: Any) -> 
 
 
 def _channels(x: Tensor, *_: Any) -> _Layout:
-    return _Layout({0: _along(x, (0, 2, 3))}, x.shape)
+    return _Layout({0: _along(x, (0, *range(2, x.dim())))}, x.shape)
 
 
-def _samples(x: Tensor, *_: Any) -> _Layout:
-    return _Layout({0: _along(x, (0,))}, x.shape)
+def _images(arguments: Sequence[Any], first_side: int, dims: Sequence[int]) -> _Layout:
+    """From `first_side` on come `input_bias`, `residual`, and the other sides."""
+    x = arguments[0]
+    data = {0: _along(x, dims)}
+    for index, each in enumerate(arguments[first_side:], first_side):
+        if each is not None and each.dim() > 1 and each.shape[:2] == x.shape[:2]:
+            data[index] = _along(each, dims)
+    return _Layout(data, x.shape)
 
 
-def _instances(x: Tensor, mean: Tensor | None, variance: Tensor | None, *rest: Any) -> _Layout:
-    use_input_stats = rest[2]
-    moved = [each for each in (mean, variance) if use_input_stats and each is not None]
+def _groups(*arguments: Any) -> _Layout:
+    return _images(arguments, 8, (0,))
+
+
+def _instances(*arguments: Any) -> _Layout:
+    return _images(arguments, 11, () if _moves_running(*arguments) else (0,))
+
+
+def _batch(*arguments: Any) -> _Layout:
+    training = arguments[5]
+    return _images(arguments, 11, () if _moves_running(*arguments) or training else (0,))
+
+
+def _moves_running(_x: Tensor, mean: Tensor | None, variance: Tensor | None, *rest: Any) -> bool:
+    measures = rest[2]
+    moved = [each for each in (mean, variance) if measures and each is not None]
     for each in moved:
         _check_replicated("running_mean" if each is mean else "running_var", each)
-    return _Layout({0: _along(x, () if moved else (0,))}, x.shape)
+    return bool(moved)
 
 
 def _check_replicated(name: str, running: Tensor) -> None:
@@ -215,7 +234,8 @@ def _loss(x: Tensor, target: Tensor, *options: Any) -> _Layout:
 _LAYOUTS: dict[str, Callable[..., _Layout]] = {
     "row_norm": _rows,
     "channel_norm": _channels,
-    "group_norm": _samples,
+    "group_norm": _groups,
+    "batch_norm": _batch,
     "instance_norm": _instances,
     "evo_norm_s": _sample_evo_norm,
     "evo_norm_b": _batch_evo_norm,

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedParameter, is_lazy
 
-from foldnorm._activations import FUSED_SLOPED_ACTIVATIONS, Activation, as_callable
+from foldnorm._activations import Activation, activated, held
 from foldnorm._attributes import tensor_named, weight_and_bias
+from foldnorm._batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from foldnorm._loss_modules import DiceCELoss, DiceLoss, TanimotoLoss
 from foldnorm._patching.observers import need_pytorch
 from foldnorm._patching.quantization import quantize_like
@@ -27,6 +28,9 @@ from foldnorm.functional import Device, Shape, layer_norm, rms_norm, tanimoto
 from foldnorm.image_norms import group_norm, instance_norm, layer_norm_2d, rms_norm_2d
 
 __all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
     "DiceCELoss",
     "DiceLoss",
     "EvoNorm2dB0",
@@ -112,12 +116,12 @@ class GroupNorm(torch.nn.GroupNorm):
         **options: Any,
     ) -> None:
         super().__init__(num_groups, num_channels, eps, affine, device, dtype, **options)
-        self.activation = _held(activation, device, dtype)
+        self.activation = held(activation, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self)
         if need_pytorch(weight, bias):
-            return _activated(self.activation, super().forward(input))
+            return activated(self.activation, super().forward(input))
         return group_norm(
             input, self.num_groups, weight, bias, self.eps, activation=self.activation
         )
@@ -142,14 +146,14 @@ class _InstanceNorm(torch.nn.modules.instancenorm._InstanceNorm):
     ) -> None:
         settings = (num_features, eps, momentum, affine, track_running_stats)
         super().__init__(*settings, device, dtype, **options)
-        self.activation = _held(activation, device, dtype)
+        self.activation = held(activation, device, dtype)
 
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
         """PyTorch's `forward` checks the input, gives it a batch if it has none, and calls this."""
         weight, bias = weight_and_bias(self)
         if need_pytorch(weight, bias):
             output = super()._apply_instance_norm(input)  # type: ignore[no-untyped-call]
-            return _activated(self.activation, output)
+            return activated(self.activation, output)
         return instance_norm(
             input,
             tensor_named(self, "running_mean"),
@@ -179,24 +183,12 @@ class InstanceNorm3d(_InstanceNorm, torch.nn.InstanceNorm3d):
     """`torch.nn.InstanceNorm3d` on foldnorm's kernels, and then `activation`."""
 
 
-def _held(activation: Activation, device: Device | None, dtype: torch.dtype | None) -> Activation:
-    """A fused name as it is, and anything else as a module or a function."""
-    made = activation if activation in FUSED_SLOPED_ACTIVATIONS else as_callable(activation)
-    if made is not activation and isinstance(made, torch.nn.Module):
-        made.to(device=device, dtype=dtype)
-    return made
-
-
-def _activated(activation: Activation, output: Tensor) -> Tensor:
-    return output if activation is None else as_callable(activation)(output)
-
-
 def _described(activation: Activation) -> str:
     return f", activation={activation!r}" if isinstance(activation, str) else ""
 
 
 class LayerNorm2d(torch.nn.LayerNorm):
-    """LayerNorm over the C of (N, C, H, W)."""
+    """LayerNorm over the C of (N, C, ...)."""
 
     def __init__(
         self,
@@ -216,7 +208,7 @@ class LayerNorm2d(torch.nn.LayerNorm):
 
 
 class RMSNorm2d(torch.nn.RMSNorm):
-    """RMSNorm over the C of (N, C, H, W)."""
+    """RMSNorm over the C of (N, C, ...)."""
 
     def __init__(
         self,
@@ -293,7 +285,7 @@ def _settle(parameter: Any, shape: tuple[int, ...], device: torch.device, value:
         parameter.data = parameter.data.to(device)
 
 
-def _check_has_no_activation(module: GroupNorm | _InstanceNorm) -> None:
+def _check_has_no_activation(module: Any) -> None:
     if module.activation is not None:
         raise ValueError(
             f"foldnorm: PyTorch has no quantized {type(module).__name__} with an activation. Make "
@@ -306,3 +298,5 @@ quantize_like(torch.nn.GroupNorm, GroupNorm, _check_has_no_activation)
 quantize_like(torch.nn.InstanceNorm1d, InstanceNorm1d, _check_has_no_activation)
 quantize_like(torch.nn.InstanceNorm2d, InstanceNorm2d, _check_has_no_activation)
 quantize_like(torch.nn.InstanceNorm3d, InstanceNorm3d, _check_has_no_activation)
+quantize_like(torch.nn.BatchNorm2d, BatchNorm2d, _check_has_no_activation)
+quantize_like(torch.nn.BatchNorm3d, BatchNorm3d, _check_has_no_activation)

@@ -1,4 +1,4 @@
-// The image norms element by element, in three families.
+// The image norms element by element, in four families.
 //
 // Backward, each channel of a sample folds into four sums, which stay linear when they are added up
 // over a group or over the batch. add_gradient() also returns what comes through the element's
@@ -20,7 +20,7 @@ struct ChannelTerms {
   V mean;   // of the group, or 0 under a root mean square
   V scale;  // the inverse of the group's spread. Maximum: the instance's spread itself
   V gain;   // weight * scale. Maximum: the weight
-  V floor;  // Maximum: the batch's deviation
+  V floor;  // Maximum: the batch's deviation. Conditioned: the input's bias
   V slope;  // the statistics add slope * (x - mean) + shift to the input's gradient
   V shift;
 };
@@ -41,10 +41,19 @@ struct NormThenGate {
   static constexpr int kSums = 2;  // that add_gradient() adds to
   using Gates = GateList<Gate::silu, Gate::relu, Gate::gelu, Gate::leaky_relu>;
 
+  template <class V>
+  static FOLDNORM_INLINE V normalized(const ChannelTerms<V>& terms, const V& x) {
+    return multiply_add<V>(x - terms.mean, terms.gain, terms.bias);
+  }
+
+  template <class Device, Gate kGate, class V>
+  static FOLDNORM_INLINE Gated<V> gate_at(const ChannelTerms<V>& terms, const V& inner) {
+    return gated<Device, kGate, V>(inner, kGate == Gate::leaky_relu ? terms.v : V(1));
+  }
+
   template <class Device, Gate kGate, class V>
   static FOLDNORM_INLINE Gated<V> gate(const ChannelTerms<V>& terms, const V& x) {
-    return gated<Device, kGate, V>(multiply_add<V>(x - terms.mean, terms.gain, terms.bias),
-                                   kGate == Gate::leaky_relu ? terms.v : V(1));
+    return gate_at<Device, kGate>(terms, normalized(terms, x));
   }
 
   template <class Device, Gate kGate, class V>
@@ -65,6 +74,49 @@ struct NormThenGate {
                                            ImageFormula /*formula*/) {
     const float by_weight = sums.value[1] * terms.scale;
     return {{sums.value[0], by_weight, sums.value[0] * terms.weight, by_weight * terms.weight}};
+  }
+};
+
+// NormThenGate with sides, which its terms have taken in. Its sums are Σg, Σg · z and Σ(x − mean),
+// where g came through the gate. They are weighted only when they are added up: sides.h.
+struct Conditioned : NormThenGate {
+  static constexpr int kSums = 3;
+
+  template <class Device, Gate kGate, class V>
+  static FOLDNORM_INLINE V add_gradient(Sums<4, V>& sums, const ChannelTerms<V>& terms, const V& x,
+                                        const V& grad) {
+    sums.value[2] += x - terms.mean;
+    return NormThenGate::add_gradient<Device, kGate>(sums, terms, x, grad);
+  }
+
+  static FOLDNORM_INLINE Sums<4> completed(const Sums<4>& sums, const ChannelTerms<float>& terms,
+                                           ImageFormula /*formula*/) {
+    return {{sums.value[0], sums.value[1] * terms.scale, sums.value[2]}};
+  }
+
+  // What its group needs of NormThenGate's sums.
+  static FOLDNORM_INLINE Sums<4> for_group(const Sums<4>& completed, float weight) {
+    return {{0, 0, completed.value[0] * weight, completed.value[1] * weight}};
+  }
+};
+
+// A residual joins NormThenGate before its gate. Its gradient then goes on as that of a norm
+// without a gate.
+struct WithResidual {
+  template <class Device, Gate kGate, class V>
+  static FOLDNORM_INLINE V output(const ChannelTerms<V>& terms, const V& x, const V& residual) {
+    return NormThenGate::gate_at<Device, kGate, V>(terms,
+                                                   NormThenGate::normalized(terms, x) + residual)
+        .value;
+  }
+
+  // `kept` is the output if `is_output`, and else the residual.
+  template <class Device, Gate kGate, class V>
+  static FOLDNORM_INLINE V gradient(const ChannelTerms<V>& terms, const V& x, const V& grad,
+                                    const V& kept, bool is_output) {
+    const bool tells = kGate == Gate::relu || (kGate == Gate::leaky_relu && is_output);
+    const V inner = tells ? kept : V(NormThenGate::normalized(terms, x) + kept);
+    return grad * NormThenGate::gate_at<Device, kGate>(terms, inner).by_x;
   }
 };
 
@@ -144,11 +196,18 @@ struct Maximum {
   }
 };
 
+FOLDNORM_INLINE bool has_sides(const ImageNorm& problem) {
+  return problem.input_bias.data != nullptr || problem.scale.data != nullptr ||
+         problem.shift.data != nullptr;
+}
+
 template <class Body>
-void with_family(ImageFormula formula, Body&& body) {
-  if (formula == ImageFormula::group_norm) {
+void with_family(const ImageNorm& problem, Body&& body) {
+  if (has_sides(problem)) {
+    body(Conditioned{});
+  } else if (is_norm_then_gate(problem.formula)) {
     body(NormThenGate{});
-  } else if (formula == ImageFormula::evo_norm_s) {
+  } else if (problem.formula == ImageFormula::evo_norm_s) {
     body(GateThenScale{});
   } else {
     body(Maximum{});

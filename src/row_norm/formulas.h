@@ -22,6 +22,11 @@ struct RowScale {
   float rstd;
 };
 
+// What the kernels call the inverse width: the share of one square in what a row is divided by.
+FOLDNORM_INLINE float inverse_width_for(const RowEpilogue& epilogue, std::int64_t width) {
+  return epilogue.length != 0 ? 1 / (epilogue.length * epilogue.length) : inverse_of(width);
+}
+
 FOLDNORM_INLINE float rstd_of(float squares, float inverse_width, float eps) {
   return inverse_sqrt(nan_if_infinite(multiply_add(squares, inverse_width, eps)));
 }
@@ -53,6 +58,18 @@ struct RowNorm {
     } else {
       return {0, rstd_of(row.value[0], inverse_width, eps)};
     }
+  }
+
+  // For the kernels that may have a fused epilogue.
+  static FOLDNORM_INLINE RowScale scale(const Statistic& row, float inverse_width, float eps,
+                                        const RowEpilogue& options) {
+    const RowScale found = scale(row, inverse_width, eps);
+    return {found.mean, Epilogue::limited(options, found.rstd)};
+  }
+
+  // The inverse width for input_gradient(). A row's sums do not pull on it if its factor is fixed.
+  static FOLDNORM_INLINE float pull(float inverse_width, float rstd, const RowEpilogue& options) {
+    return Epilogue::is_limited(options, rstd) ? 0 : inverse_width;
   }
 
   template <class Args>

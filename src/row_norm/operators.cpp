@@ -17,8 +17,12 @@ void check_planes(const ChannelNorm& problem, const char* name, const AnyVolume&
     refuse("the positions of " + std::string(name) + " must be adjacent");
 }
 
-void check_epilogue(const RowEpilogue& epilogue) {
+void check_epilogue(const RowEpilogue& epilogue, Norm norm) {
   if (!PlainGates::has(epilogue.activation)) refuse("the row norms have no leaky_relu");
+  const RowEpilogue plain = {epilogue.activation};
+  if (norm != Norm::rms && epilogue != plain) refuse("only RMSNorm has a length and most_rstd");
+  if (!(epilogue.length >= 0 && epilogue.most_rstd > 0))
+    refuse("length must not be negative, and most_rstd must be positive");
 }
 
 }  // namespace
@@ -26,7 +30,7 @@ void check_epilogue(const RowEpilogue& epilogue) {
 template <>
 bool has_work(const RowNormForward& args) {
   const Shape shape(args.rows, args.width);
-  check_epilogue(args.epilogue);
+  check_epilogue(args.epilogue, args.norm);
   shape.check_needed("input", args.input);
   shape.check_needed("output", args.output);
   shape.check("weight", args.weight);
@@ -41,7 +45,7 @@ bool has_work(const RowNormForward& args) {
 template <>
 bool has_work(const RowNormBackward& args) {
   const Shape shape(args.rows, args.width);
-  check_epilogue(args.epilogue);
+  check_epilogue(args.epilogue, args.norm);
   shape.check_needed("input", args.input);
   shape.check_needed("grad_output", args.grad_output);
   shape.check("grad_sum", args.grad_sum);
@@ -61,6 +65,7 @@ bool has_work(const RowNormBackward& args) {
 template <>
 bool has_work(const ChannelNormForward& args) {
   const Shape shape = check_images(args.problem);
+  check_epilogue(args.problem.epilogue, args.problem.norm);
   shape.check("bias", args.bias);
   shape.need("output", args.output.data);
   check_planes(args.problem, "input", args.problem.input);
@@ -71,6 +76,8 @@ bool has_work(const ChannelNormForward& args) {
 template <>
 bool has_work(const ChannelNormBackward& args) {
   const Shape shape = check_images(args.problem);
+  check_epilogue(args.problem.epilogue, args.problem.norm);
+  shape.check("bias", args.bias);
   shape.need("rstd", args.rstd);
   if (args.problem.norm == Norm::layer) shape.need("mean", args.mean);
   check_planes(args.problem, "input", args.problem.input);
@@ -87,9 +94,9 @@ FOLDNORM_DEFINE_OPERATOR(RowNormBackward, RowForced)
 FOLDNORM_DEFINE_OPERATOR(ChannelNormForward, RowForced)
 FOLDNORM_DEFINE_OPERATOR(ChannelNormBackward, RowForced)
 
-int most_norm_channels(const Context& context) {
+int most_norm_channels(const Context& context, const RowEpilogue& epilogue) {
   if (context.cuda_device < 0) return std::numeric_limits<int>::max();
-  return plan::most_norm_channels(api::card_for(context));
+  return plan::most_norm_channels(api::card_for(context), is_fused(epilogue));
 }
 
 }  // namespace foldnorm

@@ -35,6 +35,14 @@ struct Affine {
     body(Affine{});
   }
 
+  // The factor that a row gets for its rstd.
+  static FOLDNORM_INLINE float limited(const RowEpilogue& /*options*/, float rstd) { return rstd; }
+
+  // Whether that factor does not depend on the row.
+  static FOLDNORM_INLINE bool is_limited(const RowEpilogue& /*options*/, float /*rstd*/) {
+    return false;
+  }
+
   template <class V>
   static FOLDNORM_INLINE V output(const V& z, const V& gain, const V& bias) {
     return multiply_add(z, gain, bias);
@@ -63,6 +71,14 @@ struct Affine {
 template <class Device>
 struct Fused {
   static constexpr bool kIsFused = true;
+
+  static FOLDNORM_INLINE float limited(const RowEpilogue& options, float rstd) {
+    return is_limited(options, rstd) ? options.most_rstd : rstd;
+  }
+
+  static FOLDNORM_INLINE bool is_limited(const RowEpilogue& options, float rstd) {
+    return rstd >= options.most_rstd;
+  }
 
   template <Gate kActivation>
   struct Formula {

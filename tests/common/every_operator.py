@@ -53,6 +53,30 @@ OPERATORS = {
     "InstanceNorm": _of_one(
         lambda: nn.InstanceNorm2d(8, affine=True, activation=torch.nn.LeakyReLU(0.2))
     ),
+    "GroupNorm with all neighbours": _of_two(
+        lambda m, x, y: foldnorm.group_norm(
+            *(x, 2, m.weight, m.bias),
+            activation="silu",
+            input_bias=y[:, :, 0, 0],
+            scale=y[:, :, 0, 1],
+            shift=m.bias,
+            residual=y,
+        ),
+        lambda: nn.GroupNorm(2, 8),
+    ),
+    "BatchNorm": _of_one(lambda: nn.BatchNorm2d(8, activation="silu")),
+    "BatchNorm in evaluation": _of_one(lambda: nn.BatchNorm2d(8).eval()),
+    "batch_norm with a residual": _of_two(
+        lambda m, x, y: foldnorm.batch_norm(
+            x, m.running_mean, m.running_var, m.weight, m.bias, True, activation="relu", residual=y
+        ),
+        lambda: nn.BatchNorm2d(8),
+    ),
+    "rms_norm_2d with SiLU": _of_two(
+        lambda m, x, y: foldnorm.rms_norm_2d(x, m.weight, activation="silu") * y,
+        lambda: nn.RMSNorm2d(8),
+    ),
+    "normalize": _of_two(lambda _, x, y: foldnorm.normalize(x) * foldnorm.normalize(y, dim=-1)),
     "EvoNormS0": _of_one(lambda: nn.EvoNorm2dS0(8, 2)),
     "EvoNormS2": _of_one(lambda: nn.EvoNorm2dS2(8, 2)),
     "EvoNormS1 with Mish": _of_one(lambda: nn.EvoNorm2dS1(8, 2, act_layer="mish")),

@@ -13,6 +13,7 @@ import torch
 import foldnorm
 
 from common.oracle import GATES, channels_last, padded, shifted
+from image_norm.neighbours import KINDS, SIDES, check_operands, make_operands
 from image_norm.oracle import FORMULAS, check_module, make_image, make_module
 from loss.oracle import LOSSES, check_dice_ce, check_loss, logits_and_labels, one_hot
 from row_norm.oracle import check_norm
@@ -84,8 +85,7 @@ def row_norm(draw):
     )
 
 
-def image_norm(draw):
-    formula = draw.choice(FORMULAS)
+def image_and_groups(draw):
     groups = draw.size(32)
     channels = groups * draw.size(
         32, least=4
@@ -98,8 +98,23 @@ def image_norm(draw):
     )
     if not draw.is_tidy and x.is_contiguous():
         x = draw.choice(LAYOUTS[:5])(x)
-    module = make_module(formula, channels, groups, draw.dtype(), draw.device)
+    return x, groups
+
+
+def image_norm(draw):
+    formula, (x, groups) = draw.choice(FORMULAS), image_and_groups(draw)
+    module = make_module(formula, x.shape[1], groups, draw.dtype(), draw.device)
     check_module(formula, module, x, arrange=draw.placed, frozen=draw.frozen("x", "weight", "bias"))
+
+
+def image_neighbours(draw):
+    kind, (x, groups) = draw.choice(KINDS), image_and_groups(draw)
+    words = [draw.choice([name, name.upper(), "", ""]) for name in SIDES]
+    words.append(draw.choice(["", "residual"]))
+    operands = make_operands(kind, x, " ".join(words), draw.dtype())
+    operands |= {name: draw.placed(each) for name, each in operands.items() if name != "input"}
+    gate, frozen = draw.choice([*GATES, "leaky_relu"]), draw.frozen(*operands)
+    check_operands(kind, operands, gate, groups, frozen, draw.placed)
 
 
 def tanimoto(draw):
@@ -146,7 +161,9 @@ def loss(draw):
 
 
 @pytest.mark.parametrize("batch", range(4))
-@pytest.mark.parametrize("family", [row_norm, image_norm, tanimoto, loss], ids=lambda f: f.__name__)
+@pytest.mark.parametrize(
+    "family", [row_norm, image_norm, image_neighbours, tanimoto, loss], ids=lambda f: f.__name__
+)
 def test_every_element_is_right(family, batch, device):
     for index in range(25):
         seed = f"{os.environ.get('FOLDNORM_TEST_SEED', '0')} {family.__name__} {batch} {index}"

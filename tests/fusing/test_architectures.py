@@ -68,6 +68,9 @@ TIMM = {
     "resnetv2_50d_gn": STAGES,
     "resnetv2_50d_evos": STAGES,
     "resnet10t": {},
+    "resnet26": STAGES,
+    "mobilenetv2_035": {},
+    "test_efficientnet": {},
 }
 
 
@@ -83,6 +86,17 @@ def image_model(name):
     size = TIMM[name].get("img_size", 64)
     model = pytest.importorskip("timm").create_model(name, num_classes=10, **TIMM[name])
     return model, {"x": torch.randn(2, 3, size, size)}
+
+
+TORCHVISION = ("resnet18", "mobilenet_v3_small", "densenet121")
+
+
+def torchvision_model(name):
+    models = pytest.importorskip("torchvision.models")
+    make = (
+        partial(models.DenseNet, 4, (2, 2), 8) if name == "densenet121" else getattr(models, name)
+    )
+    return make(num_classes=10), {"x": torch.randn(4, 3, 64, 64)}
 
 
 def diffusion_model(name):
@@ -118,6 +132,11 @@ def diffusion_model(name):
                 "up_block_types": ("UpDecoderBlock2D",) * 2,
             },
             {"sample": image},
+        ),
+        "AutoencoderKLWan": (
+            {"base_dim": 8, "z_dim": 4, "dim_mult": [1, 2], "num_res_blocks": 1}
+            | {"temperal_downsample": [False]},
+            {"sample": torch.randn(1, 3, 1, 8, 8)},
         ),
         "DiTTransformer2DModel": (
             heads | {"sample_size": 8},
@@ -166,6 +185,7 @@ DIFFUSERS = (
     "UNet2DModel",
     "UNet2DConditionModel",
     "AutoencoderKL",
+    "AutoencoderKLWan",
     "DiTTransformer2DModel",
     "FluxTransformer2DModel",
 )
@@ -174,6 +194,7 @@ MODELS = {
     for make, names in (
         (text_model, TRANSFORMERS),
         (image_model, TIMM),
+        (torchvision_model, TORCHVISION),
         (diffusion_model, DIFFUSERS),
         (medical_model, MONAI),
     )

@@ -7,6 +7,7 @@ import foldnorm
 
 from common.forcing import assert_all_followed, assert_followed, needs_clusters
 from common.oracle import shifted
+from image_norm.neighbours import EVERYTHING, check_neighbours
 from image_norm.oracle import check_image, check_module, make_image, make_module
 
 pytestmark = pytest.mark.cuda
@@ -163,3 +164,41 @@ def test_small_images_take_one_launch(shape, last, formula, dtype):
         check_image(formula, shape, 4, dtype, "cuda", last)
     assert_followed(plans[1], "small=1")
     assert ("small=1" in plans[0]) == (formula in ("B0", "B1", "B2"))
+
+
+@pytest.mark.parametrize("kind", ["group", "instance"])
+@pytest.mark.parametrize("cut", [*CUTS.values(), *REGISTER_CUTS.values()])
+@pytest.mark.parametrize("grain", ["along", "across"])
+def test_sides_in_every_cut(grain, cut, kind):
+    if "split=0" in cut and "pieces=1" not in cut:
+        needs_clusters()
+    size, last, expected = GRAINS[grain]
+    options = {"gate": "silu", "groups": 2 if "channels=12" in cut else 6}
+    with foldnorm.plans.watch(*[f"{cut} threads=64 tile_kib=1"] * 2) as plans:
+        for sides in ("INPUT_BIAS SCALE shift", "input_bias scale SHIFT"):
+            check_neighbours(kind, (2, 24, *size), sides, torch.float16, "cuda", last, **options)
+    assert_all_followed(plans, expected, *cut.split())
+
+
+@pytest.mark.parametrize("kind", ["batch", "frozen"])
+@pytest.mark.parametrize("words", ["register_tile=0 register_map=0 split=1", "hopper=0"])
+@pytest.mark.parametrize("grain", GRAINS)
+def test_batch_norm(grain, words, kind):
+    size, last, expected = GRAINS[grain]
+    expected, *forced = expected.split()
+    with foldnorm.plans.watch(*[" ".join([words, "tile_kib=1", *forced])] * 2) as plans:
+        check_neighbours(kind, (3, 8, *size), "", torch.bfloat16, "cuda", last, gate="relu")
+    assert_all_followed(plans, expected)
+
+
+@pytest.mark.parametrize("gate", ["relu", "silu"])
+@pytest.mark.parametrize("neighbours", ["residual", EVERYTHING])
+@pytest.mark.parametrize(("threads", "grains"), [(32, 1), (64, 7), (512, 64)])
+@pytest.mark.parametrize("grain", GRAINS)
+def test_streamed_residuals(grain, threads, grains, neighbours, gate, dtype):
+    size, last, expected = GRAINS[grain]
+    expected, *forced = expected.split()
+    words = " ".join([f"streamed_threads={threads} streamed_grains={grains}", *forced])
+    with foldnorm.plans.watch(words, words) as plans:
+        check_neighbours("batch", (3, 24, *size), neighbours, dtype, "cuda", last, gate=gate)
+    assert_all_followed(plans, expected, "residual")

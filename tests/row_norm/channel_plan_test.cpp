@@ -11,7 +11,7 @@ TEST(ChannelPlan, EveryProblemWithinTheLimitGetsAValidOne) {
   for_each_image([](const ImageNorm& image) {
     if (image.input.strides[2] != 1) return;
     for (const Card& card : kCards) {
-      const int channels = std::min(image.channels, most_norm_channels(card));
+      const int channels = std::min(image.channels, most_norm_channels(card, false));
       const ChannelNorm problem = {Norm::layer, image.samples, channels, image.positions,
                                    image.input};
       const Volume result = {memory.data(), image.input.dtype, image.input.strides};

@@ -33,6 +33,15 @@ InputVolume::InputVolume(const Tensor& tensor, at::MemoryFormat format) {
              strides.value()};
 }
 
+InputVolume InputVolume::along(const Tensor& other, const Tensor& tensor) {
+  const at::MemoryFormat format = memory_format_of(other);
+  if (!tensor.is_non_overlapping_and_dense()) return {tensor, format};
+  const Tensor ordered = tensor.contiguous(format);
+  InputVolume found(ordered, format);
+  found.copy_ = ordered;
+  return found;
+}
+
 Volume output_volume(const Tensor& tensor) {
   if (!tensor.defined()) return {};
   return {tensor.mutable_data_ptr(), dtype_of(tensor), volume_strides(tensor).value()};

@@ -18,6 +18,9 @@ class InputVolume {
  public:
   InputVolume(const Tensor& tensor, at::MemoryFormat format);
 
+  // Also a copy if the tensor is dense in another order than `other`.
+  static InputVolume along(const Tensor& other, const Tensor& tensor);
+
   [[nodiscard]] ConstVolume volume() const { return volume_; }
 
  private:

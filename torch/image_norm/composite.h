@@ -2,9 +2,9 @@
 // that are not fused, and forward and higher derivatives.
 #pragma once
 
-#include "common/activations.h"
 #include "foldnorm/image_norm.h"
 #include "image_norm/operators.h"
+#include "image_norm/sides.h"
 
 namespace foldnorm::binding {
 
@@ -25,7 +25,7 @@ struct ImageOptions {
 
   static ImageOptions from_list(at::IntArrayRef list, double negative_slope = kUsualSlope) {
     TORCH_CHECK(list.size() == 5, "foldnorm: options is ", list, ", but must have 5 values");
-    return {checked_option("formula", list[0], ImageFormula::evo_norm_b2),
+    return {checked_option("formula", list[0], ImageFormula::batch_norm),
             checked_option("gate", list[1], Gate::leaky_relu),
             checked_option("spread", list[2], Spread::none),
             list[3] != 0,
@@ -38,6 +38,10 @@ struct ImageOptions {
                                     : composite_activation(gate, values);
   }
 
+  [[nodiscard]] bool output_tells_gate() const {
+    return foldnorm::output_tells_gate(gate, static_cast<float>(negative_slope));
+  }
+
   [[nodiscard]] c10::SymInt groups_of(const Tensor& input) const {
     return groups == 0 ? input.sym_size(1) : c10::SymInt(groups);
   }
@@ -48,24 +52,37 @@ struct ImageOperands {
   MaybeTensor weight;
   MaybeTensor bias;
   MaybeTensor v;
+  MaybeTensor input_bias;
+  MaybeTensor scale;
+  MaybeTensor shift;
+  MaybeTensor residual;
 };
 
 class CompositeImageNorm {
  public:
   CompositeImageNorm(const ImageOperands& operands, const ImageOptions& options, double eps)
-      : operands_(operands), options_(options), eps_(eps), x_(in_groups(operands.input)) {}
+      : operands_(operands), options_(options), eps_(eps), x_(in_groups(operands.input)) {
+    if (present(operands.input_bias)) x_ = x_ + by_instance(*operands.input_bias);
+  }
+
+  // What is normalized, as (sample, group, channel in it, position).
+  [[nodiscard]] const Tensor& input() const { return x_; }
 
   // Biased, for each channel.
   [[nodiscard]] Tensor batch_variance() const {
     return nan_if_overflowed(centered({0, 3}).square().mean(at::IntArrayRef{0, 3}));
   }
 
-  // `floor` is the batch's deviation, for the B formulas. `gated` replaces the gate of evo_norm_s.
-  [[nodiscard]] Tensor output(const MaybeTensor& floor, const MaybeTensor& gated = {}) const {
+  // `of_batch` is the batch's deviation for the B formulas, and for a frozen BatchNorm each
+  // channel's mean and inverse deviation. `gated` replaces the gate of evo_norm_s.
+  [[nodiscard]] Tensor output(const MaybeTensor& of_batch, const MaybeTensor& gated = {}) const {
     Tensor result;
-    if (options_.formula == ImageFormula::group_norm) {
-      const Tensor deviations = centered({2, 3});
-      result = gate(affine(deviations / root_mean_square(deviations)));
+    if (is_norm_then_gate(options_.formula)) {
+      result = affine(standardized(of_batch));
+      if (present(operands_.scale)) result = result * (1 + by_instance(*operands_.scale));
+      if (present(operands_.shift)) result = result + by_instance(*operands_.shift);
+      if (present(operands_.residual)) result = result + in_groups(*operands_.residual);
+      result = gate(result);
     } else if (options_.formula == ImageFormula::evo_norm_s) {
       result = present(gated) ? in_groups(*gated) : gate(x_);
       if (options_.spread != Spread::none)
@@ -73,7 +90,7 @@ class CompositeImageNorm {
             result / root_mean_square(options_.spread == Spread::deviation ? centered({2, 3}) : x_);
       result = affine(result);
     } else {
-      result = affine(x_ / at::maximum(by_channel(floor.value()), right_of_maximum()));
+      result = affine(x_ / at::maximum(by_channel(of_batch.value()), right_of_maximum()));
     }
     return laid_out_like(result.reshape_symint(operands_.input.sym_sizes()), operands_.input);
   }
@@ -90,6 +107,20 @@ class CompositeImageNorm {
 
   [[nodiscard]] Tensor by_channel(const Tensor& values) const {
     return values.to(x_.scalar_type()).reshape_symint({x_.sym_size(1), x_.sym_size(2), 1});
+  }
+
+  [[nodiscard]] Tensor by_instance(const Tensor& side) const {
+    const Tensor rows = side_as_rows(side, operands_.input).to(x_.scalar_type());
+    return rows.reshape_symint({rows.sym_size(0), x_.sym_size(1), x_.sym_size(2), 1});
+  }
+
+  [[nodiscard]] Tensor standardized(const MaybeTensor& of_batch) const {
+    if (present(of_batch))
+      return (x_ - by_channel(of_batch->select(1, 0))) * by_channel(of_batch->select(1, 1));
+    if (options_.formula == ImageFormula::batch_norm)
+      return centered({0, 3}) / by_channel((batch_variance() + eps_).sqrt());
+    const Tensor deviations = centered({2, 3});
+    return deviations / root_mean_square(deviations);
   }
 
   [[nodiscard]] Tensor centered(at::IntArrayRef dims) const { return deviations_over(x_, dims); }

@@ -15,7 +15,7 @@ Tensors row_norm_below_autograd(const Tensor& input, const MaybeTensor& residual
   const at::AutoDispatchBelowADInplaceOrView below;
   return forward.call(input, residual, weight, bias, settings.dims, settings.centered, settings.eps,
                       settings.weight_offset, out_dtype, save, settings.of_channels,
-                      as_list(settings.epilogue));
+                      settings.epilogue.as_list());
 }
 
 MaybeDType dtype_if_present(const MaybeTensor& tensor) {
@@ -39,7 +39,7 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
     Tensors saved = {present(residual) ? results[1] : input, weight.value_or(Tensor()),
                      *statistics};
     // Without an epilogue, the bias may change before the backward pass.
-    if (const auto list = as_list(settings.epilogue)) {
+    if (const auto list = settings.epilogue.as_list()) {
       saved.push_back(bias.value_or(Tensor()));
       context->saved_data["epilogue"] = at::ArrayRef<double>(*list);
     }
@@ -68,7 +68,7 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
     MaybeTensor bias;
     if (saved.size() > 3) {
       bias = maybe(saved[3]);
-      settings.epilogue = epilogue_of(context->saved_data["epilogue"].toDoubleVector());
+      settings.epilogue = Epilogue::from_list(context->saved_data["epilogue"].toDoubleVector());
     }
     const MaybeTensor grad_sum = grads.size() > 1 ? maybe(grads[1]) : std::nullopt;
     RowNormGradients found;
@@ -103,7 +103,7 @@ struct FusedRowNorm : torch::autograd::Function<FusedRowNorm> {
     Tensors results =
         backward.call(grad_output, grad_sum, saved[0], maybe(saved[1]), saved[2], settings.dims,
                       settings.centered, settings.weight_offset, wanted[0], wanted[1], wanted[2],
-                      wanted[3], settings.of_channels, as_list(settings.epilogue), bias);
+                      wanted[3], settings.of_channels, settings.epilogue.as_list(), bias);
     auto next = results.begin();
     const auto take = [&](int operand) { return wanted[operand] ? std::move(*next++) : Tensor(); };
     RowNormGradients found = {take(0), take(1), take(2), take(3)};
@@ -118,7 +118,7 @@ Tensors row_norm_with_autograd(const Tensor& input, const MaybeTensor& residual,
                                at::ScalarType out_dtype, bool save, bool of_channels,
                                EpilogueList epilogue) {
   const RowNormSettings settings = {dims,          centered,    eps,
-                                    weight_offset, of_channels, epilogue_of(epilogue)};
+                                    weight_offset, of_channels, Epilogue::from_list(epilogue)};
   if (!records_gradients(input, residual, weight, bias)) {
     return row_norm_below_autograd(input, residual, weight, bias, settings, out_dtype, save);
   }

@@ -11,8 +11,8 @@ struct RowNormSettings {
   bool centered;
   double eps;
   double weight_offset;
-  bool of_channels;  // the rows run along the C of (N, C, H, W), and `dims` is 1
-  RowEpilogue epilogue;
+  bool of_channels;  // the rows run along the C of (N, C, ...), and `dims` is 1
+  Epilogue epilogue;
   bool passes_input;  // as a second result, in the place of a sum
 
   [[nodiscard]] Tensor rows_of(const Tensor& tensor) const {
@@ -27,12 +27,18 @@ Tensors recorded_row_norm(const Tensor& input, const MaybeTensor& weight, const 
 struct Normalized {
   Tensor z;
   Tensor rstd;
+  Tensor inverse_width;  // for each row, if it is scaled to a length: 0 if that was too short
 };
 
 inline Normalized composite_normalize(const Tensor& input, const RowNormSettings& settings) {
   const at::DimVector last = last_dimensions(input, settings.dims);
   Tensor x = input.to(working_dtype(input)).contiguous();
   if (settings.centered) x = deviations_over(x, last);
+  if (const auto [_, length, least] = settings.epilogue; length != 0) {
+    const Tensor squares = nan_if_overflowed((x * x).sum(last, true));
+    const Tensor rstd = squares.clamp_min(least * least).rsqrt() * length;
+    return {x * rstd, rstd, (squares >= least * least).to(x.scalar_type()) / (length * length)};
+  }
   const Tensor rstd = nan_if_overflowed((x * x).mean(last, true) + settings.eps).rsqrt();
   return {x * rstd, rstd};
 }
@@ -73,14 +79,15 @@ inline RowNormGradients composite_row_norm_backward(const Tensor& grad_output,
                                                     const MaybeTensor& bias,
                                                     const RowNormSettings& settings) {
   const at::DimVector last = last_dimensions(input, settings.dims);
-  const auto [z, rstd] = composite_normalize(settings.rows_of(input), settings);
+  const auto [z, rstd, inverse_width] = composite_normalize(settings.rows_of(input), settings);
   Tensor grad = settings.rows_of(grad_output).to(z.scalar_type());
-  if (is_fused(settings.epilogue)) {
+  if (settings.epilogue.activation != Gate::none) {
     grad = composite_affine_gradient(settings.epilogue, grad,
                                      composite_affine(z, weight, bias, settings.weight_offset));
   }
   const Tensor g = composite_scale(grad, weight, settings.weight_offset);
-  Tensor grad_input = g - z * (g * z).mean(last, true);
+  Tensor grad_input = g - z * (inverse_width.defined() ? (g * z).sum(last, true) * inverse_width
+                                                       : (g * z).mean(last, true));
   if (settings.centered) grad_input = grad_input - g.mean(last, true);
   grad_input = grad_input * rstd;
   if (grad_sum.defined()) grad_input = grad_input + grad_sum;

@@ -14,17 +14,17 @@ struct RowDimensions {
   std::int64_t dims;
   bool of_channels;
 
-  // `is_plain`: without a residual, weight_offset or epilogue, which the channel norms do not have.
+  // `is_plain`: without a residual or weight_offset, which the channel norms do not have.
   void check(const Tensor& input, bool is_plain) const {
     TORCH_CHECK(dims >= 1 && dims <= input.dim(), "foldnorm: dims is ", dims,
                 ", but must be from 1 to the input's ", input.dim());
-    TORCH_CHECK(!of_channels || (input.dim() == 4 && dims == 1 && is_plain),
-                "foldnorm: of_channels needs an input of (N, C, H, W), dims of 1, and no "
-                "residual, weight_offset or epilogue");
+    TORCH_CHECK(!of_channels || (input.dim() >= 2 && dims == 1 && is_plain),
+                "foldnorm: of_channels needs an input of (N, C, ...), dims of 1, and no "
+                "residual or weight_offset");
   }
 
   [[nodiscard]] Tensor last_in(const Tensor& tensor) const {
-    return of_channels ? tensor.permute({0, 2, 3, 1}) : tensor;
+    return of_channels ? tensor.movedim(1, -1) : tensor;
   }
 
   [[nodiscard]] c10::SymIntArrayRef shape(const Tensor& input) const {
@@ -38,8 +38,7 @@ struct RowDimensions {
   // The result itself, or a tensor that has its rows adjacent and is then copied there.
   [[nodiscard]] Tensor written_for(const Tensor& result) const {
     if (!of_channels || !result.defined() || !is_planes(result)) return result;
-    return allocate(result.sym_sizes(), result, result.scalar_type(),
-                    at::MemoryFormat::ChannelsLast);
+    return allocate(last_in(result).sym_sizes(), result, result.scalar_type()).movedim(-1, 1);
   }
 
   // One float for each row: every rstd, and then every mean if rows are centered.
@@ -59,10 +58,11 @@ Tensors row_norm_forward(const Tensor& given_input, const MaybeTensor& given_res
                          at::ScalarType out_dtype, bool save, bool of_channels,
                          EpilogueList epilogue) {
   const RowDimensions row = {dims, of_channels};
+  const RowEpilogue options = Epilogue::from_list(epilogue).for_core();
   const KernelOperands checked("input", given_input);
   const Tensor input = checked.floating("input", given_input);
   const MaybeTensor residual = checked.floating("residual", given_residual, input.sym_sizes());
-  row.check(input, !residual && weight_offset == 0 && !epilogue);
+  row.check(input, !residual && weight_offset == 0);
   const MaybeTensor weight = checked.floating("weight", given_weight, row.shape(input));
   const MaybeTensor bias = checked.floating("bias", given_bias, row.shape(input));
   check_kernel_dtype("out_dtype", out_dtype);
@@ -74,8 +74,8 @@ Tensors row_norm_forward(const Tensor& given_input, const MaybeTensor& given_res
   Tensors results = defined_among({output, sum, statistics});
   if (input.is_meta()) return results;
   float* rstd = floats_of(statistics);
-  if (of_channels && channel_kernels_serve(input, Direction::forward)) {
-    ChannelProblem(input, weight, centered).forward(bias, eps, output, rstd);
+  if (of_channels && channel_kernels_serve(input, options, Direction::forward)) {
+    ChannelProblem(input, weight, bias, centered, options).forward(eps, output, rstd);
     return results;
   }
 
@@ -103,7 +103,7 @@ Tensors row_norm_forward(const Tensor& given_input, const MaybeTensor& given_res
                             .sum = output_rows(sum, matrix.width),
                             .mean = save && centered ? rstd + matrix.rows : nullptr,
                             .rstd = rstd,
-                            .epilogue = epilogue_of(epilogue)},
+                            .epilogue = options},
              Direction::forward);
   if (!written.is_same(output)) output.copy_(written);
   return results;
@@ -116,11 +116,12 @@ Tensors row_norm_backward(const Tensor& given_grad_output, const MaybeTensor& gi
                           MaybeDType for_weight, MaybeDType for_bias, bool of_channels,
                           EpilogueList epilogue, const MaybeTensor& given_bias) {
   const RowDimensions row = {dims, of_channels};
+  const RowEpilogue options = Epilogue::from_list(epilogue).for_core();
   const KernelOperands checked("input", given_input);
   const Tensor input = checked.floating("input", given_input);
   const Tensor grad_output = checked.floating("grad_output", given_grad_output, input.sym_sizes());
   const MaybeTensor grad_sum = checked.floating("grad_sum", given_grad_sum, input.sym_sizes());
-  row.check(input, !grad_sum && !for_residual && weight_offset == 0 && !epilogue);
+  row.check(input, !grad_sum && !for_residual && weight_offset == 0);
   const MaybeTensor weight = checked.floating("weight", given_weight, row.shape(input));
   const MaybeTensor bias = checked.floating("bias", given_bias, row.shape(input));
   const Tensor statistics =
@@ -136,8 +137,8 @@ Tensors row_norm_backward(const Tensor& given_grad_output, const MaybeTensor& gi
   if (input.is_meta()) return results;
   const Tensor saved = statistics.contiguous();
   const auto* rstd = saved.const_data_ptr<float>();
-  if (of_channels && channel_kernels_serve(input, Direction::backward)) {
-    ChannelProblem(input, weight, centered)
+  if (of_channels && channel_kernels_serve(input, options, Direction::backward)) {
+    ChannelProblem(input, weight, bias, centered, options)
         .backward(grad_output, rstd, grad_input, grad_weight, grad_bias);
     return results;
   }
@@ -165,7 +166,7 @@ Tensors row_norm_backward(const Tensor& given_grad_output, const MaybeTensor& gi
                              .grad_residual = output_rows(grad_residual, matrix.width),
                              .grad_weight = output_vector(grad_weight),
                              .grad_bias = output_vector(grad_bias),
-                             .epilogue = epilogue_of(epilogue),
+                             .epilogue = options,
                              .bias = shift.vector()},
              Direction::backward);
   if (!written.is_same(grad_input)) grad_input.copy_(written);

@@ -22,12 +22,25 @@ void check_row_norm(const Tensor& input, const MaybeTensor& residual, c10::SymIn
   check_companion("bias", bias, input, "normalized_shape", shape);
 }
 
+Epilogue checked_epilogue(MaybeName activation, std::optional<double> length,
+                          std::optional<double> eps, bool centered) {
+  if (!length) return {gate_named(activation)};
+  TORCH_CHECK_VALUE(!centered && *length > 0 && std::isfinite(*length),
+                    "foldnorm: length must be positive, and is not for a centered norm");
+  TORCH_CHECK_VALUE(eps && !std::isnan(*eps), "foldnorm: the eps of normalize must be a number");
+  return {gate_named(activation), *length, std::max(*eps, 0.0)};
+}
+
 Tensors normalize_rows(const Tensor& input, const MaybeTensor& residual, const MaybeTensor& weight,
                        const MaybeTensor& bias, RowNormSettings settings, std::optional<double> eps,
                        MaybeDType out_dtype) {
-  const at::ScalarType dtype = checked_out_dtype(
-      out_dtype, input,
-      settings.centered ? autocast_widens("layer_norm") : autocast_widens("rms_norm"));
+  // PyTorch's `normalize` divides by a length that autocast has widened.
+  const bool has_length = settings.epilogue.length != 0;
+  const at::ScalarType dtype =
+      checked_out_dtype(out_dtype, input,
+                        has_length || (settings.centered ? autocast_widens("layer_norm")
+                                                         : autocast_widens("rms_norm")));
+  if (has_length) eps = 0;
   settings.eps = eps.value_or(working_dtype(present(residual) ? *residual : input) == at::kDouble
                                   ? std::numeric_limits<double>::epsilon()
                                   : std::numeric_limits<float>::epsilon());
@@ -37,18 +50,19 @@ Tensors normalize_rows(const Tensor& input, const MaybeTensor& residual, const M
   static const auto forward = find_operator<RowNormForwardOp>("foldnorm::_row_norm_forward");
   return forward.call(input, residual, weight, bias, settings.dims, settings.centered, settings.eps,
                       settings.weight_offset, dtype, false, settings.of_channels,
-                      as_list(settings.epilogue));
+                      settings.epilogue.as_list());
 }
 
 Tensors row_norm(const Tensor& input, const MaybeTensor& residual, c10::SymIntArrayRef shape,
                  const MaybeTensor& weight, const MaybeTensor& bias, std::optional<double> eps,
-                 bool centered, double weight_offset, MaybeDType out_dtype, MaybeName activation) {
+                 bool centered, double weight_offset, MaybeDType out_dtype, MaybeName activation,
+                 std::optional<double> length) {
   check_row_norm(input, residual, shape, weight, bias);
   return normalize_rows(input, residual, weight, bias,
                         {.dims = std::ssize(shape),
                          .centered = centered,
                          .weight_offset = weight_offset,
-                         .epilogue = {.activation = gate_named(activation)}},
+                         .epilogue = checked_epilogue(activation, length, eps, centered)},
                         eps, out_dtype);
 }
 
@@ -67,12 +81,24 @@ Tensors row_norm_of_stream(const Tensor& input, c10::SymIntArrayRef shape,
 }
 
 Tensor channel_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
-                    std::optional<double> eps, bool centered, MaybeDType out_dtype) {
-  check_batch_of_images(input);
+                    std::optional<double> eps, bool centered, MaybeDType out_dtype,
+                    MaybeName activation, std::optional<double> length) {
+  check_norm_operand("input", input);
+  check_has_channels(input);
   check_for_each_channel("weight", weight, input);
   check_for_each_channel("bias", bias, input);
-  return normalize_rows(input, std::nullopt, weight, bias,
-                        {.dims = 1, .centered = centered, .of_channels = true}, eps, out_dtype)[0];
+  // PyTorch has a channels-last format only for two ranks. At the others, such input is rows.
+  const bool has_format = input.dim() == 4 || input.dim() == 5;
+  const bool is_rows =
+      !has_format && is_surely(input.sym_stride(1), 1) && !is_surely(input.sym_stride(-1), 1);
+  const RowNormSettings settings = {
+      .dims = 1,
+      .centered = centered,
+      .of_channels = !is_rows,
+      .epilogue = checked_epilogue(activation, length, eps, centered)};
+  const Tensor output = normalize_rows(is_rows ? input.movedim(1, -1) : input, std::nullopt, weight,
+                                       bias, settings, eps, out_dtype)[0];
+  return is_rows ? output.movedim(-1, 1) : output;
 }
 
 bool overlaps_itself(const Tensor& tensor) {
@@ -95,8 +121,8 @@ bool overlaps_itself(const Tensor& tensor) {
 
 void layer_norm_by_copy(Tensor& input, c10::SymIntArrayRef shape, const MaybeTensor& weight,
                         const MaybeTensor& bias, double eps) {
-  input.copy_(
-      row_norm(input, std::nullopt, shape, weight, bias, eps, true, 0, input.scalar_type(), {})[0]);
+  input.copy_(row_norm(input, std::nullopt, shape, weight, bias, eps, true, 0, input.scalar_type(),
+                       {}, {})[0]);
 }
 
 void layer_norm_in_place(Tensor& input, c10::SymIntArrayRef shape, const MaybeTensor& weight,
@@ -160,7 +186,7 @@ TORCH_LIBRARY_FRAGMENT(foldnorm, library) {
       library,
       "row_norm(Tensor input, Tensor? residual, SymInt[] normalized_shape, Tensor? weight, "
       "Tensor? bias, float? eps, bool centered, float weight_offset, ScalarType? out_dtype, "
-      "str? activation=None) -> Tensor[]");
+      "str? activation=None, float? length=None) -> Tensor[]");
   define_operator(
       library,
       "row_norm_of_stream(Tensor(a -> *) input, SymInt[] normalized_shape, Tensor? weight, Tensor? "
@@ -183,7 +209,7 @@ TORCH_LIBRARY_FRAGMENT(foldnorm, library) {
   define_operator(
       library,
       "channel_norm(Tensor input, Tensor? weight, Tensor? bias, float? eps, bool centered, "
-      "ScalarType? out_dtype=None) -> Tensor");
+      "ScalarType? out_dtype=None, str? activation=None, float? length=None) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(foldnorm, CompositeImplicitAutograd, library) {

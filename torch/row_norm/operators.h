@@ -5,11 +5,13 @@
 
 namespace foldnorm::binding {
 
-// Gives the output, and then the sum if there is a residual.
+// Gives the output, and then the sum if there is a residual. With a `length`, here and in
+// ChannelNormOp, a row becomes length · x / max(‖x‖, eps).
 using RowNormOp = Tensors(const Tensor& input, const MaybeTensor& residual,
                           c10::SymIntArrayRef normalized_shape, const MaybeTensor& weight,
                           const MaybeTensor& bias, std::optional<double> eps, bool centered,
-                          double weight_offset, MaybeDType out_dtype, MaybeName activation);
+                          double weight_offset, MaybeDType out_dtype, MaybeName activation,
+                          std::optional<double> length);
 
 // Gives the output and then a view of the input. A residual stream that goes on from that view has
 // its gradient added in the norm's own backward pass, and not in a pass of autograd's.
@@ -38,6 +40,7 @@ using RowNormBackwardOp = Tensors(const Tensor& grad_output, const MaybeTensor& 
 
 using ChannelNormOp = Tensor(const Tensor& input, const MaybeTensor& weight,
                              const MaybeTensor& bias, std::optional<double> eps, bool centered,
-                             MaybeDType out_dtype);
+                             MaybeDType out_dtype, MaybeName activation,
+                             std::optional<double> length);
 
 }  // namespace foldnorm::binding

@@ -24,8 +24,7 @@ _ACTIVATIONS = (torch.nn.ReLU, torch.nn.LeakyReLU, torch.nn.SiLU, torch.nn.GELU)
 _PASSING = (torch.nn.Identity, torch.nn.Dropout)
 # Dynamo traces about a hundred modules in a second.
 _MOST_MODULES = 256
-_NORMS = {"layer_norm", "rms_norm", "group_norm", "instance_norm"}
-_OTHER_NORMS = {"batch_norm", "normalize", "rsqrt"}
+_NORMS = {"layer_norm", "rms_norm", "group_norm", "instance_norm", "batch_norm", "normalize"}
 _SPREADS = {"var", "std", "var_mean"}
 _CLASSES = {"LayerNorm", "RMSNorm", "GroupNorm", *(f"InstanceNorm{rank}d" for rank in (1, 2, 3))}
 _COMPILED = "(compiled)"
@@ -64,7 +63,7 @@ def reason_against(module: Module) -> str:
 
 
 def has_functional_norm(module: Module) -> bool:
-    return not is_ours(module) and bool(_names_in(module) & (_NORMS | _OTHER_NORMS))
+    return not is_ours(module) and bool(_names_in(module) & {*_NORMS, "rsqrt"})
 
 
 def is_ours(module: Module) -> bool:
@@ -78,7 +77,7 @@ def _parts(module: Module) -> Iterator[Module]:
 
 
 def _is_norm(module: Module) -> bool:
-    return recognition.looks_like_norm(module) and not isinstance(module, recognition.BatchNorm)
+    return recognition.looks_like_norm(module) and not isinstance(module, torch.nn.SyncBatchNorm)
 
 
 def _stands_for_norm(module: Module) -> bool:

@@ -39,6 +39,8 @@ class Call:
         result: str = layouts.as_the_original(
             self.formula, lambda x: self._result(x, is_traced), _Source(INPUT), given, self.order
         )
+        if counter := getattr(self.formula, "counter", None):
+            result = f"({self.run.sources[counter]}.add_(1), {result})[1]"
         for name in self.run.tail:
             result = f"{self.run.sources[name]}({result})"
         return f"({result},) if {' and '.join(self._assumptions()) or True} else ()"

@@ -1,7 +1,7 @@
 """What the kernels compute. A formula has its settings, and the names of its operands."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,22 +48,29 @@ class Gated(Formula):
 
 
 @dataclass(frozen=True)
-class RowNorm(Gated):
+class Folded(Gated):
+    """A LayerNorm or an RMSNorm. With a `length` it is `length * normalize(x, eps=eps)`."""
+
     centered: bool
+    length: float | None = field(default=None, kw_only=True)
+
+    @property
+    def title(self) -> str:
+        return "normalize" if self.length else "layer_norm" if self.centered else "rms_norm"
+
+
+@dataclass(frozen=True)
+class RowNorm(Folded):
     weight_offset: float
     count: int  # of normalized dimensions
 
     def features(self, rank: int) -> range:
         return range(rank - self.count, rank)
 
-    @property
-    def title(self) -> str:
-        return "layer_norm" if self.centered else "rms_norm"
-
     def operator(self, x: Any, *operands: Any, residual: Any = None) -> tuple[Any, ...]:
         """The normalized shape comes after the operands."""
         weight, bias, shape = operands
-        settings = (self.eps, self.centered, self.weight_offset, self.dtype, self.gate)
+        settings = (self.eps, self.centered, self.weight_offset, self.dtype, self.gate, self.length)
         return "row_norm", x, residual, shape, weight, bias, *settings
 
     def operator_of_stream(self, x: Any, *operands: Any) -> tuple[Any, ...]:
@@ -74,21 +81,24 @@ class RowNorm(Gated):
 
 
 @dataclass(frozen=True)
-class ChannelNorm(Formula):
-    centered: bool
-
+class ChannelNorm(Folded):
     @property
     def title(self) -> str:
-        return "layer_norm_2d" if self.centered else "rms_norm_2d"
+        return super().title + ("" if self.length else "_2d")
 
     def operator(self, x: Any, *operands: Any) -> tuple[Any, ...]:
-        return "channel_norm", x, *operands, self.eps, self.centered, self.dtype
+        settings = (self.eps, self.centered, self.dtype, self.gate, self.length)
+        return "channel_norm", x, *operands, *settings
 
 
 @dataclass(frozen=True)
 class ImageNorm(Gated):
-    """Its activation may be a leaky ReLU, and it keeps channels-last input channels-last."""
+    """Its activation may be a leaky ReLU, and it keeps channels-last input channels-last.
 
+    The `SIDES` that it takes may follow its operator's arguments.
+    """
+
+    SIDES = ("input_bias", "residual", "scale", "shift")
     negative_slope: float | None = field(default=None, kw_only=True)
 
     def last_arguments(self) -> tuple[Any, ...]:
@@ -105,11 +115,47 @@ class GroupNorm(ImageNorm):
 
 
 @dataclass(frozen=True)
-class InstanceNorm(ImageNorm):
-    title = "instance_norm"
+class Running:
+    """The running statistics of a call."""
+
+    mean: str | None = None
+    variance: str | None = None
+    measures: bool = True  # it takes the input's statistics, and moves these toward them
+    momentum: float = 0.0
+
+
+@dataclass(frozen=True)
+class RunningNorm(ImageNorm):
+    running: Running
+    counter: str | None = None  # of batches; the caller of the operator adds 1 to it
+
+    @staticmethod
+    def axes(rank: int) -> frozenset[Hashable]:
+        """The dimensions that it measures along."""
+        return frozenset(range(2, rank))
+
+    def operands(self) -> tuple[str | None, ...]:
+        return self.running.mean, self.running.variance, self.weight, self.bias
+
+    def updated(self) -> Collection[str]:
+        moved = (self.running.mean, self.running.variance) if self.running.measures else ()
+        return [name for name in (*moved, self.counter) if name is not None]
 
     def operator(self, x: Any, *operands: Any) -> tuple[Any, ...]:
-        return "instance_norm", x, None, None, *operands, True, 0.0, *self.last_arguments()
+        settings = (self.running.measures, self.running.momentum, *self.last_arguments())
+        return self.title, x, *operands, *settings
+
+
+class InstanceNorm(RunningNorm):
+    title = "instance_norm"
+
+
+class BatchNorm(RunningNorm):
+    title = "batch_norm"
+
+    @staticmethod
+    def axes(rank: int) -> frozenset[Hashable]:
+        return frozenset((0, *range(2, rank)))
 
 
 class EvoNorm(Formula):
@@ -171,4 +217,6 @@ def beats_inductor(formula: Formula | Similarity, width: int) -> bool:
     """
     if isinstance(formula, RowNorm):
         return width > _WIDEST_INDUCTOR_ROW or (width > _WIDEST_RAGGED_ROW and width % 8 != 0)
+    if isinstance(formula, BatchNorm):  # frozen, it is one more step in a kernel of Inductor's
+        return formula.running.measures and formula.gate is not None
     return not isinstance(formula, ChannelNorm)

@@ -10,7 +10,11 @@ def quantize_like(
     original: type, subclass: type, check: Callable[[Any], None] | None = None
 ) -> None:
     """`check` raises for a module that the original's quantized class cannot stand in for."""
-    # `import torch` loads it, in the versions that still have it.
+    # `import torch` loads these, in the versions that still have them.
+    fusers = sys.modules.get("torch.ao.quantization.fuser_method_mappings")
+    methods = getattr(fusers, "_DEFAULT_OP_LIST_TO_FUSER_METHOD", {}) if check is None else {}
+    for kinds, method in [each for each in methods.items() if original in each[0]]:
+        methods[tuple(subclass if kind is original else kind for kind in kinds)] = method
     mappings = sys.modules.get("torch.ao.quantization.quantization_mappings")
     classes = getattr(mappings, "DEFAULT_STATIC_QUANT_MODULE_MAPPINGS", {})
     if original not in classes:

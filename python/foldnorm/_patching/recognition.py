@@ -22,7 +22,7 @@ from foldnorm._patching.proofs import FailsError, derive, in_new_thread
 from foldnorm._patching.stand_in import Supposed
 
 ALREADY_OURS = "it already runs on foldnorm"
-BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+SYNCHRONIZED = "a SyncBatchNorm takes its statistics across ranks, and is left to PyTorch"
 _TORCH_NORMS = (
     torch.nn.LayerNorm,
     torch.nn.RMSNorm,
@@ -80,8 +80,8 @@ def check_can_be_patched(module: Module) -> None:
         raise NoMatchError("it is compiled by TorchScript")
     if str(getattr(type(module).forward, "__module__", "")).startswith("foldnorm."):
         raise NoMatchError(ALREADY_OURS)
-    if isinstance(module, BatchNorm):
-        raise NoMatchError("foldnorm has no kernel for BatchNorm")
+    if isinstance(module, torch.nn.SyncBatchNorm):
+        raise NoMatchError(SYNCHRONIZED)
     if "forward" in vars(module) and not is_wrapped_by_accelerate(module):
         raise NoMatchError("its forward has been replaced on the instance; patch before that")
     if is_parametrized(module):

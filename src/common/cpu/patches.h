@@ -7,7 +7,7 @@ namespace foldnorm::cpu::FOLDNORM_ISA {
 
 using plan::kCpuLayer;
 
-// A pass has up to three such buffers on the stack, of which a thread may have only 128 KiB.
+// A pass has up to five such buffers on the stack, of which a thread may have only 128 KiB.
 inline constexpr std::int64_t kPatchFloats = 4096;
 
 // Its rows are the channels or the positions, and its columns the others.
@@ -120,11 +120,19 @@ class PatchBuffer {
   // Where results go before write().
   FOLDNORM_INLINE PatchRows<char> room_for(const Sheet<Volume>& sheet, const Patch& patch) {
     if (sheet.has_vectors(patch.columns)) return in_place<char>(sheet, patch);
-    return {reinterpret_cast<char*>(floats_), DType::float32, patch.padded_width()};
+    return own_room(patch);
   }
 
   void write(const Sheet<Volume>& sheet, const Patch& patch) const {
-    if (sheet.has_vectors(patch.columns)) return;
+    if (!sheet.has_vectors(patch.columns)) write_own(sheet, patch);
+  }
+
+  // The same two for results that stay here, as floats.
+  FOLDNORM_INLINE PatchRows<char> own_room(const Patch& patch) {
+    return {reinterpret_cast<char*>(floats_), DType::float32, patch.padded_width()};
+  }
+
+  void write_own(const Sheet<Volume>& sheet, const Patch& patch) const {
     const float* from = floats_;
     for (std::int64_t row = patch.rows.begin; row < patch.rows.end;
          ++row, from += patch.padded_width())

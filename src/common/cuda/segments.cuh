@@ -103,7 +103,8 @@ struct alignas(sizeof(Entry) <= 8 ? 8 : 16) Partial {
   Entry entry;
 };
 
-// Calls finish(job, row, total) in one thread for each row.
+// Calls finish(job, row, total) in one thread for each row. If there is a finish.share(job, index
+// among all partials, entry), what that returns is merged in the entry's place.
 template <class Entry, class Finish>
 __global__ void __launch_bounds__(1024)
     merge_partials(const Partial<Entry>* partials, const __grid_constant__ plan::MergePlan plan,
@@ -119,15 +120,21 @@ __global__ void __launch_bounds__(1024)
   const std::int64_t row = min(first_row + segment, job.rows - 1);
   const std::int64_t outer = row / job.rows_in_outer;
   const std::int64_t pitch = std::int64_t{job.rows_in_outer} * job.width;
-  partials += outer * (job.depth - 1) * pitch + row * job.width;
+  const std::int64_t first = outer * (job.depth - 1) * pitch + row * job.width;
+  partials += first;
   const unsigned count = job.depth * job.width;
   await_previous_kernel();
 
   const Entry total = merge_in_runs(count, table.length, [&](unsigned begin, unsigned end) {
     return merge_range<Entry>(begin + own, table.length, end, [&](unsigned i) {
       const unsigned depth = i / job.by_width;
-      const Partial<Entry> partial = partials[depth * pitch + (i - depth * job.width)];
-      return partial.entry;
+      const std::int64_t index = depth * pitch + (i - depth * job.width);
+      const Partial<Entry> partial = partials[index];
+      if constexpr (requires { &Finish::share; }) {
+        return finish.share(which, first + index, partial.entry);
+      } else {
+        return partial.entry;
+      }
     });
   });
   if (table.length == 1) {

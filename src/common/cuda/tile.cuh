@@ -36,6 +36,7 @@ class Tile {
     return from_shared_address(address(item, depth));
   }
 
+  [[nodiscard]] __device__ __forceinline__ int item_step() const { return layout_.item_step; }
   [[nodiscard]] __device__ __forceinline__ int depth_step() const { return layout_.depth_step; }
 
   // Where the tile starts, for a layout that was made from writable memory.

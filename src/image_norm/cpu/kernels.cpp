@@ -1,6 +1,7 @@
-// GroupNorm and the EvoNorms. A thread folds and maps whole groups while they are in its cache, or,
+// The image norms. A thread folds and maps whole groups while they are in its cache, or,
 // if they are too few or depend on each other, all threads fold, merge and map in turn.
 #include "image_norm/cpu/part.h"
+#include "image_norm/sides.h"
 
 namespace foldnorm::cpu::FOLDNORM_ISA {
 
@@ -58,6 +59,26 @@ class ImageTasks {
     });
   }
 
+  // `totals` are those of the groups, and the third of the partial sums is Σ(x − mean).
+  void write_side_gradients(const SideGradients<Cpu>& sides, const WideSums<4>* partials,
+                            const Sums<4>* totals) const {
+    const int channels = problem_.channels;
+    share_out(parallel_for_, channels, 4 * kCostOfMerge * problem_.samples, [&](Range some) {
+      for (auto c = static_cast<int>(some.begin); c < some.end; ++c) {
+        WideSums<4> of_channel = {};
+        for (std::int64_t sample = 0; sample < problem_.samples; ++sample) {
+          const Sums<4> own =
+              wide_total(partials + sample * plan_.pieces * channels + c, plan_.pieces, channels)
+                  .rounded();
+          const Sums<4>& group = totals[sides.group_of(sample, c)];
+          sides.write_instance(sample, c, sides.shares(sample, c, own, group, true, false));
+          of_channel.add(sides.shares(sample, c, own, group, true, true));
+        }
+        sides.write_channel(c, of_channel.rounded());
+      }
+    });
+  }
+
  private:
   static constexpr std::int64_t kCostOfMerge = 16;  // in elements
 
@@ -66,6 +87,11 @@ class ImageTasks {
   ParallelFor parallel_for_;
 };
 
+// Once the terms have taken the sides in, the elements are a plain norm's.
+template <class Family>
+using Part =
+    ImagePart<std::conditional_t<std::is_same_v<Family, Conditioned>, NormThenGate, Family>>;
+
 FOLDNORM_INLINE int group_of(const ImageNorm& problem, std::int64_t channel) {
   return static_cast<int>(channel) / (problem.channels / problem.groups);
 }
@@ -73,8 +99,9 @@ FOLDNORM_INLINE int group_of(const ImageNorm& problem, std::int64_t channel) {
 // Gives terms_of(channel, group). No store can reach its own copy, whose fields stay in registers.
 template <class Math>
 FOLDNORM_INLINE auto saved_terms(const Math& math, std::int64_t sample) {
-  return [math, first = sample * math.args.problem.groups](int channel, int group) FOLDNORM_LAMBDA {
-    return math.in_group(math.parameters(channel), math.saved(first + group));
+  return [math, sample](int channel, int group) FOLDNORM_LAMBDA {
+    return math.in_group(math.parameters(sample, channel),
+                         math.saved(sample * math.groups_in_sample() + group));
   };
 }
 
@@ -85,16 +112,16 @@ void save_whole_groups(const Math& math, std::int64_t sample, Range channels) {
   const Range groups = {group_of(problem, channels.begin), group_of(problem, channels.end)};
   // Planes that follow each other fold quicker as one.
   ImageNorm seen = problem;
-  if (is_planar(problem) && problem.input.strides[1] == problem.positions) {
+  if (!Math::kHasSides && is_planar(problem) && problem.input.strides[1] == problem.positions) {
     seen.input.strides[1] = seen.positions *= problem.channels / problem.groups;
     seen.channels = problem.groups;
     channels = groups;
   }
   WideMoments totals[kCpuLayer];
   std::memset(totals, 0, groups.size() * sizeof(WideMoments));
-  ImagePart<Family>(seen, sample, channels, {0, seen.positions})
-      .fold_moments([&](int /*channel*/, int group, const Moments& some) {
-        totals[group - groups.begin].add(some);
+  Part<Family>(seen, sample, channels, {0, seen.positions})
+      .fold_moments([&](int c, int group, const Moments& some) {
+        totals[group - groups.begin].add(math.with_input_bias(some, math.parameters(sample, c)));
       });
   for (std::int64_t group = groups.begin; group < groups.end; ++group) {
     math.save(sample * problem.groups + group,
@@ -106,82 +133,99 @@ inline void image_norm_forward(const ImageNormForward& args, const plan::CpuPlan
                                ParallelFor parallel_for, std::byte* workspace) {
   const ImageNorm& problem = args.problem;
   const ImageTasks tasks(problem, plan, parallel_for);
-  with_family(problem.formula, [&]<class Family>(Family) {
+  with_family(problem, [&]<class Family>(Family) {
     const ImageMath<Family, Cpu, ImageNormForward> math(args);
     if (plan.partials_bytes > 0) {
       auto* partials = reinterpret_cast<WideMoments*>(workspace);
       std::memset(workspace, 0, plan.partials_bytes);
       tasks.for_each([&](std::int64_t sample, Range channels, Range positions, std::int64_t row) {
-        ImagePart<Family>(problem, sample, channels, positions)
-            .fold_moments(
-                [&](int c, int /*group*/, const Moments& some) { partials[row + c].add(some); });
+        Part<Family>(problem, sample, channels, positions)
+            .fold_moments([&](int c, int /*group*/, const Moments& some) {
+              partials[row + c].add(math.with_input_bias(some, math.parameters(sample, c)));
+            });
       });
-      tasks.merge_groups(partials, [&](std::int64_t group, const Moments& total) {
-        math.save(group, math.scale_of(total));
-      });
+      if (!is_batch_norm(problem)) {
+        tasks.merge_groups(partials, [&](std::int64_t group, const Moments& total) {
+          math.save(group, math.scale_of(total));
+        });
+      }
       if (joins_samples(problem))
         tasks.merge_channels(partials, [&](int c, const Moments& all) { math.save_batch(c, all); });
     }
+    for (int c = 0; is_frozen(problem) && c < problem.channels; ++c) math.save_running(c);
     tasks.for_each([&](std::int64_t sample, Range channels, Range positions, std::int64_t) {
-      if (!plan.is_split && has_statistics(problem))
+      if (!plan.is_split && has_statistics(problem) && !is_frozen(problem))
         save_whole_groups<Family>(math, sample, channels);
-      ImagePart<Family>(problem, sample, channels, positions)
-          .template map<false>({}, args.output, saved_terms(math, sample));
+      Part<Family>(problem, sample, channels, positions).map(args, saved_terms(math, sample));
     });
+  });
+}
+
+// Replaces the third of a part's partial sums with Σ(x − mean).
+template <class AnyPart, class TermsOf>
+void keep_deviations(const AnyPart& part, Range channels, TermsOf terms_of, WideSums<4>* partials) {
+  for (std::int64_t c = channels.begin; c < channels.end; ++c) partials[c].value[2] = 0;
+  part.fold_moments([&](int c, int group, const Moments& some) {
+    partials[c].value[2] += some.count * (some.mean - terms_of(c, group).mean);
   });
 }
 
 template <class Family>
 void differentiate_image(const ImageNormBackward& args, const plan::CpuPlan& plan,
                          const ImageTasks& tasks, std::byte* workspace) {
+  using Math = ImageMath<Family, Cpu, ImageNormBackward>;
+  const Math math(args);
   const ImageNorm& problem = args.problem;
-  const ImageMath<Family, Cpu, ImageNormBackward> math(args);
   const bool for_input = args.grad_input.data != nullptr;
   auto* partials = plan.partials_bytes > 0 ? reinterpret_cast<WideSums<4>*>(workspace) : nullptr;
   if (partials != nullptr) std::memset(workspace, 0, plan.partials_bytes);
 
   tasks.for_each([&](std::int64_t sample, Range channels, Range positions, std::int64_t row) {
-    const ImagePart<Family> part(problem, sample, channels, positions);
+    const Part<Family> part(problem, sample, channels, positions);
     const auto terms_of = saved_terms(math, sample);
     const int first_group = group_of(problem, channels.begin);
     WideSums<4> groups[kCpuLayer];
     std::memset(groups, 0,
                 (group_of(problem, channels.end - 1) + 1 - first_group) * sizeof(*groups));
-    part.fold_gradient(args.grad_output, terms_of,
-                       [&](int c, int group, const Sums<4>& some) FOLDNORM_LAMBDA {
-                         groups[group - first_group].add(some);
-                         if (partials != nullptr) partials[row + c].add(some);
-                       });
+    part.fold_gradient(args, terms_of, [&](int c, int group, const Sums<4>& some) FOLDNORM_LAMBDA {
+      groups[group - first_group].add(some);
+      if (partials != nullptr) partials[row + c].add(some);
+    });
     if (plan.is_split || !for_input) return;
-    part.template map<true>(
-        args.grad_output, args.grad_input, [&](int c, int group) FOLDNORM_LAMBDA {
-          return math.pulled(terms_of(c, group), c, groups[group - first_group].rounded(), {});
-        });
+    part.map(args, [&](int c, int group) FOLDNORM_LAMBDA {
+      return math.pulled(terms_of(c, group), c, groups[group - first_group].rounded(), {});
+    });
   });
   if (partials == nullptr) return;
 
   auto* of_channels = reinterpret_cast<Sums<4>*>(workspace + plan.partials_bytes);
   tasks.merge_channels(partials, [&](int c, const Sums<4>& total) {
     of_channels[c] = total;
-    math.write_parameter_gradients(c, total);
+    if (!Math::kHasSides) math.write_parameter_gradients(c, total);
   });
-  if (!plan.is_split || !for_input) return;
-  Sums<4>* of_groups = of_channels + problem.channels;
-  tasks.merge_groups(partials,
-                     [&](std::int64_t group, const Sums<4>& total) { of_groups[group] = total; });
-  tasks.for_each([&](std::int64_t sample, Range channels, Range positions, std::int64_t) {
-    ImagePart<Family>(problem, sample, channels, positions)
-        .template map<true>(
-            args.grad_output, args.grad_input, [&](int c, int group) FOLDNORM_LAMBDA {
-              return math.pulled(saved_terms(math, sample)(c, group), c,
-                                 of_groups[sample * problem.groups + group], of_channels[c]);
-            });
+  if (!plan.is_split || (!for_input && !Math::kHasSides)) return;
+  Sums<4>* of_groups = of_channels + (is_batch_norm(problem) ? 0 : problem.channels);
+  if (!is_batch_norm(problem)) {
+    tasks.merge_groups(partials,
+                       [&](std::int64_t group, const Sums<4>& total) { of_groups[group] = total; });
+  }
+  tasks.for_each([&](std::int64_t sample, Range channels, Range positions, std::int64_t row) {
+    const Part<Family> part(problem, sample, channels, positions);
+    const auto terms_of = saved_terms(math, sample);
+    if (Math::kHasSides && args.grad_input_bias.data != nullptr)
+      keep_deviations(part, channels, terms_of, partials + row);
+    if (!for_input) return;
+    part.map(args, [&](int c, int group) FOLDNORM_LAMBDA {
+      return math.pulled(terms_of(c, group), c, of_groups[sample * math.groups_in_sample() + group],
+                         of_channels[c]);
+    });
   });
+  if constexpr (Math::kHasSides) tasks.write_side_gradients({math}, partials, of_groups);
 }
 
 inline void image_norm_backward(const ImageNormBackward& args, const plan::CpuPlan& plan,
                                 ParallelFor parallel_for, std::byte* workspace) {
-  with_family(args.problem.formula, [&]<class Family>(Family) {
+  with_family(args.problem, [&]<class Family>(Family) {
     differentiate_image<Family>(args, plan, {args.problem, plan, parallel_for}, workspace);
   });
 }

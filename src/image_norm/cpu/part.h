@@ -71,16 +71,17 @@ class ImagePart {
     });
   }
 
-  // Calls take(channel, group, completed sums), perhaps several times for each.
+  // Calls take(channel, group, completed sums), perhaps several times for each. It also writes the
+  // residual's gradient.
   template <class TermsOf, class Take>
-  void fold_gradient(const ConstVolume& incoming, TermsOf terms_of, Take take) const {
+  void fold_gradient(const ImageNormBackward& args, TermsOf terms_of, Take take) const {
     for_each_strip(terms_of, [&](Range strip, const StripTerms& terms) {
       for_each_part(positions_, stretch(), [&](Range some) {
         StripSums sums;
         for (auto& each : sums)
           std::memset(each, 0, round_up(strip.size(), kLanes) * sizeof(float));
-        with_gate(typename Family::Gates{}, problem_.gate, [&](auto gate) {
-          add_gradient<decltype(gate)::value>(incoming, strip, some, terms, sums);
+        with_gate(typename Family::Gates{}, own_gate(args), [&](auto gate) {
+          add_gradient<decltype(gate)::value>(args, strip, some, terms, sums);
         });
         for_each_channel(strip, [&](int c, int group) FOLDNORM_LAMBDA {
           const std::int64_t i = c - strip.begin;
@@ -92,22 +93,29 @@ class ImagePart {
     });
   }
 
-  // Writes the output, or with kBackward the input's gradient.
-  template <bool kBackward, class TermsOf>
-  void map(const ConstVolume& incoming, const Volume& result, TermsOf terms_of) const {
+  // Writes the output, or the input's gradient.
+  template <class Args, class TermsOf>
+  void map(const Args& args, TermsOf terms_of) const {
     for_each_strip(terms_of, [&](Range strip, const StripTerms& terms) {
-      with_gate(typename Family::Gates{}, problem_.gate, [&](auto gate) {
-        map_strip<kBackward, decltype(gate)::value>(incoming, result, strip, terms);
-      });
+      with_gate(typename Family::Gates{}, own_gate(args),
+                [&](auto gate) { map_strip<decltype(gate)::value>(args, strip, terms); });
     });
   }
 
  private:
   using StripSums = float[4][kCpuLayer];
+  static constexpr bool kTakesResidual = std::is_same_v<Family, NormThenGate>;
 
-  // Only plain GroupNorm does so little that a branch on each dtype would show.
+  // Backward, the gate after a residual is passed in a step of its own.
+  static FOLDNORM_INLINE Gate own_gate(const ImageNormForward& args) { return args.problem.gate; }
+  static FOLDNORM_INLINE Gate own_gate(const ImageNormBackward& args) {
+    return args.grad_residual.data != nullptr ? Gate::none : args.problem.gate;
+  }
+
+  // Only a plain norm, or one with ReLU, does so little that a branch on each dtype would show.
   template <Gate kGate>
-  static constexpr bool kIsLight = std::is_same_v<Family, NormThenGate> && kGate == Gate::none;
+  static constexpr bool kIsLight =
+      std::is_same_v<Family, NormThenGate> && (kGate == Gate::none || kGate == Gate::relu);
 
   template <class AnyVolume>
   [[nodiscard]] FOLDNORM_INLINE Sheet<AnyVolume> sheet(const AnyVolume& volume) const {
@@ -155,14 +163,56 @@ class ImagePart {
     for_each_patch(is_planar_ ? Patch{strip, positions} : Patch{positions, strip}, body);
   }
 
+  // Calls body(terms, row, column) for the vectors of a patch.
+  template <class Body>
+  FOLDNORM_INLINE void for_each_vector_of(const Patch patch, Range strip,
+                                          const StripTerms& strip_terms, Body body) const {
+    const bool is_planar = is_planar_;
+    for (std::int64_t row = 0; row < patch.rows.size(); ++row) {
+      if (is_planar) {
+        const auto terms = strip_terms.of_one<Floats>(patch.rows.begin - strip.begin + row);
+        for_each_vector(patch.padded_width(), [&](std::int64_t i, auto /*fresh*/)
+                                                  FOLDNORM_LAMBDA { body(terms, row, i); });
+      } else {
+        for_each_vector(patch.padded_width(), [&](std::int64_t i, auto /*fresh*/) FOLDNORM_LAMBDA {
+          body(strip_terms.of_lanes(i), row, i);
+        });
+      }
+    }
+  }
+
+  // The gradient that reaches own_gate(). After a residual it is that one's, before any rounding.
+  ConstPatchRows incoming(const ImageNormBackward& args, const Patch& patch, ConstPatchRows xs,
+                          Range strip, const StripTerms& strip_terms, PatchBuffer& buffer) const {
+    if (!kTakesResidual || args.grad_residual.data == nullptr)
+      return buffer.read(sheet(args.grad_output), patch, Padding::zeros);
+    PatchBuffer for_grad;
+    PatchBuffer for_kept;
+    const auto grads = for_grad.read(sheet(args.grad_output), patch, Padding::zeros);
+    const auto kept = for_kept.read(sheet(args.output_or_residual), patch, Padding::repeat);
+    const auto results = buffer.own_room(patch);
+    const bool is_output = output_tells_gate(problem_.gate, problem_.negative_slope);
+    with_gate(typename Family::Gates{}, problem_.gate, [&](auto gate) {
+      for_each_vector_of(
+          patch, strip, strip_terms,
+          [&](const ChannelTerms<Floats>& terms, std::int64_t row, std::int64_t i) FOLDNORM_LAMBDA {
+            results.set(row, i,
+                        WithResidual::gradient<Cpu, decltype(gate)::value>(
+                            terms, xs.get(row, i), grads.get(row, i), kept.get(row, i), is_output));
+          });
+    });
+    return {results.data, results.dtype, results.pitch};
+  }
+
   template <Gate kGate>
-  void add_gradient(const ConstVolume& incoming, Range strip, Range positions,
+  void add_gradient(const ImageNormBackward& args, Range strip, Range positions,
                     const StripTerms& strip_terms, StripSums& totals) const {
     PatchBuffer for_x;
     PatchBuffer for_grad;
     for_each_patch_of(strip, positions, [&](const Patch patch) FOLDNORM_LAMBDA {
       const auto xs = for_x.read(sheet(problem_.input), patch, Padding::repeat);
-      const auto grads = for_grad.read(sheet(incoming), patch, Padding::zeros);
+      const auto grads = incoming(args, patch, xs, strip, strip_terms, for_grad);
+      if (args.grad_residual.data != nullptr) for_grad.write_own(sheet(args.grad_residual), patch);
       const auto add_patch = [&]<class DTypes>(DTypes) FOLDNORM_LAMBDA {
         for (std::int64_t row = 0; is_planar_ && row < patch.rows.size(); ++row) {
           const std::int64_t channel = patch.rows.begin - strip.begin + row;
@@ -190,45 +240,63 @@ class ImagePart {
     });
   }
 
-  template <bool kBackward, Gate kGate>
-  void map_strip(const ConstVolume& incoming, const Volume& result, Range strip,
-                 const StripTerms& strip_terms) const {
+  // Writes formula(terms, x, second) for the patches that second_of(patch, xs, buffer) gives.
+  template <bool kIsWorthDTypes, class SecondOf, class Formula>
+  FOLDNORM_INLINE void map_patches(const Volume& result, Range strip, const StripTerms& strip_terms,
+                                   SecondOf second_of, Formula formula) const {
     PatchBuffer for_x;
-    PatchBuffer for_grad;
+    PatchBuffer for_second;
     PatchBuffer for_result;
     for_each_patch_of(strip, positions_, [&](const Patch patch) FOLDNORM_LAMBDA {
       const auto xs = for_x.read(sheet(problem_.input), patch, Padding::repeat);
-      const auto grads = kBackward ? for_grad.read(sheet(incoming), patch, Padding::zeros) : xs;
+      const ConstPatchRows seconds = second_of(patch, xs, for_second);
       const auto results = for_result.room_for(sheet(result), patch);
-      const bool is_planar = is_planar_;
-      const auto map_patch = [=, &strip_terms]<class DTypes>(DTypes) FOLDNORM_LAMBDA {
-        const auto map_vector = [&](const ChannelTerms<Floats>& terms, std::int64_t row,
-                                    std::int64_t i) FOLDNORM_LAMBDA {
-          const Floats x = xs.template get<DTypes>(row, i);
-          if constexpr (kBackward) {
-            const Floats gated =
-                through_gate<Family, Cpu, kGate>(terms, x, grads.template get<DTypes>(row, i));
-            results.template set<DTypes>(row, i, input_gradient(terms, x, gated));
-          } else {
-            results.template set<DTypes>(row, i, Family::template output<Cpu, kGate>(terms, x));
-          }
-        };
-        for (std::int64_t row = 0; row < patch.rows.size(); ++row) {
-          if (is_planar) {
-            const auto terms = strip_terms.of_one<Floats>(patch.rows.begin - strip.begin + row);
-            for_each_vector(patch.padded_width(),
-                            [&](std::int64_t i, auto /*fresh*/)
-                                FOLDNORM_LAMBDA { map_vector(terms, row, i); });
-          } else {
-            for_each_vector(patch.padded_width(),
-                            [&](std::int64_t i, auto /*fresh*/)
-                                FOLDNORM_LAMBDA { map_vector(strip_terms.of_lanes(i), row, i); });
-          }
-        }
+      const auto map_patch = [=, this, &strip_terms]<class DTypes>(DTypes) FOLDNORM_LAMBDA {
+        for_each_vector_of(patch, strip, strip_terms,
+                           [&](const ChannelTerms<Floats>& terms, std::int64_t row, std::int64_t i)
+                               FOLDNORM_LAMBDA {
+                                 results.template set<DTypes>(
+                                     row, i,
+                                     formula(terms, xs.template get<DTypes>(row, i),
+                                             seconds.template get<DTypes>(row, i)));
+                               });
       };
-      with_patch_dtypes<kIsLight<kGate>>(map_patch, xs, grads, results);
+      with_patch_dtypes<kIsWorthDTypes>(map_patch, xs, seconds, results);
       for_result.write(sheet(result), patch);
     });
+  }
+
+  template <Gate kGate>
+  void map_strip(const ImageNormForward& args, Range strip, const StripTerms& strip_terms) const {
+    using Terms = ChannelTerms<Floats>;
+    if constexpr (kTakesResidual) {
+      if (args.residual.data != nullptr) {
+        return map_patches<false>(
+            args.output, strip, strip_terms,
+            [&](const Patch& patch, ConstPatchRows /*xs*/, PatchBuffer& buffer) FOLDNORM_LAMBDA {
+              return buffer.read(sheet(args.residual), patch, Padding::zeros);
+            },
+            [](const Terms& terms, const Floats& x, const Floats& residual)
+                FOLDNORM_LAMBDA { return WithResidual::output<Cpu, kGate>(terms, x, residual); });
+      }
+    }
+    map_patches<kIsLight<kGate>>(
+        args.output, strip, strip_terms,
+        [](const Patch& /*patch*/, ConstPatchRows xs, PatchBuffer& /*buffer*/)
+            FOLDNORM_LAMBDA { return xs; },
+        [](const Terms& terms, const Floats& x, const Floats& /*x*/)
+            FOLDNORM_LAMBDA { return Family::template output<Cpu, kGate>(terms, x); });
+  }
+
+  template <Gate kGate>
+  void map_strip(const ImageNormBackward& args, Range strip, const StripTerms& strip_terms) const {
+    map_patches<kIsLight<kGate>>(
+        args.grad_input, strip, strip_terms,
+        [&](const Patch& patch, ConstPatchRows xs, PatchBuffer& buffer)
+            FOLDNORM_LAMBDA { return incoming(args, patch, xs, strip, strip_terms, buffer); },
+        [](const ChannelTerms<Floats>& terms, const Floats& x, const Floats& grad) FOLDNORM_LAMBDA {
+          return input_gradient(terms, x, through_gate<Family, Cpu, kGate>(terms, x, grad));
+        });
   }
 
   const ImageNorm& problem_;

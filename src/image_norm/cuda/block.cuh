@@ -55,7 +55,7 @@ class ImageBlock {
   __device__ __forceinline__ void load_parameters(const Math& math,
                                                   ChannelTerms<float> (&terms)[kChannels]) const {
     if constexpr (kChannels == 1) {
-      terms[0] = math.parameters(channel(0));
+      terms[0] = math.parameters(sample, channel(0));
     } else {
       const ImageNorm& problem = math.args.problem;
       const float4 weight = Gpu::read_four(problem.weight, channel(0), kNoWeight);
@@ -66,7 +66,39 @@ class ImageBlock {
       terms[1] = math.in_channel({weight.y, bias.y, v.y}, channel(1));
       terms[2] = math.in_channel({weight.z, bias.z, v.z}, channel(2));
       terms[3] = math.in_channel({weight.w, bias.w, v.w}, channel(3));
+      if constexpr (Math::kHasSides) {
+        const float4 before = Gpu::read_four(in_sample(problem.input_bias, sample), channel(0), 0);
+        const float4 scale = Gpu::read_four(in_sample(problem.scale, sample), channel(0), 0);
+        const float4 shift = Gpu::read_four(in_sample(problem.shift, sample), channel(0), kNoBias);
+        terms[0] = Math::with_sides(terms[0], before.x, scale.x, shift.x);
+        terms[1] = Math::with_sides(terms[1], before.y, scale.y, shift.y);
+        terms[2] = Math::with_sides(terms[2], before.z, scale.z, shift.z);
+        terms[3] = Math::with_sides(terms[3], before.w, scale.w, shift.w);
+      }
     }
+  }
+
+  // For a pass after the statistics are known.
+  template <class Math>
+  __device__ __forceinline__ void load_terms(const Math& math,
+                                             ChannelTerms<float> (&terms)[kChannels]) const {
+    const std::int64_t first = first_group(math.groups_in_sample());
+    GroupScale groups[kChannels];
+    unrolled<kChannels>([&](int j) { groups[j] = math.saved(first + group_in_layer(j)); });
+    load_parameters(math, terms);
+    unrolled<kChannels>([&](int j) { terms[j] = math.in_group(terms[j], groups[j]); });
+  }
+
+  // Adds the table, folded by channel, to this block's partial sums.
+  __device__ __forceinline__ void keep_channels(Partial<Sums<4>>* partials,
+                                                bool is_first_turn) const {
+    __syncthreads();
+    Partial<Sums<4>>* own = partials + first_partial(tiling.channels);
+    fold_segments<Sums<4>>(
+        table(), tiling.by_channel, [&](int channel, int lane, const Sums<4>& total) {
+          if (lane != 0) return;
+          own[channel] = {is_first_turn ? total : merge(own[channel].entry, total)};
+        });
   }
 
   [[nodiscard]] __device__ __forceinline__ unsigned group_in_layer(int j) const {

@@ -73,8 +73,8 @@ void run_rows(const ImageNormForward& args, const plan::GroupRows& plan, bool ov
   const Launch shape = register_launch({.geometry = plan.geometry,
                                         .overlaps = overlaps,
                                         .shared_bytes = plan.geometry.fold_bytes()});
-  with_family(args.problem.formula, [&]<class Family>(Family) {
-    if constexpr (!std::is_same_v<Family, Maximum>) {
+  with_family(args.problem, [&]<class Family>(Family) {
+    if constexpr (!std::is_same_v<Family, Maximum> && !std::is_same_v<Family, Conditioned>) {
       const ImageMath<Family, Gpu, ImageNormForward> math(args);
       with_dtype(args.problem.input.dtype, [&](auto tag) {
         constexpr DType D = decltype(tag)::value;

@@ -172,9 +172,11 @@ void run_small(const ImageNormForward& args, const SmallImage& plan, bool overla
 
 void run_small(const ImageNormBackward& args, const SmallImage& plan, bool overlaps,
                const Context& context) {
-  with_family(args.problem.formula, [&]<class Family>(Family) {
-    launch<small_backward<Family>>(small_launch(plan, args.problem.groups, overlaps), context,
-                                   ImageMath<Family, Gpu, ImageNormBackward>(args), plan);
+  with_family(args.problem, [&]<class Family>(Family) {
+    if constexpr (!std::is_same_v<Family, Conditioned>) {
+      launch<small_backward<Family>>(small_launch(plan, args.problem.groups, overlaps), context,
+                                     ImageMath<Family, Gpu, ImageNormBackward>(args), plan);
+    }
   });
 }
 

@@ -38,7 +38,7 @@ std::size_t image_partials_bytes(const CpuPlan& plan, int channels) {
 template <>
 CpuPlan make_cpu_plan(const ImageNormForward& args) {
   CpuPlan plan = share_images(args.problem);
-  if (plan.is_split && has_statistics(args.problem))
+  if (plan.is_split && has_statistics(args.problem) && !is_frozen(args.problem))
     plan.partials_bytes = image_partials_bytes(plan, args.problem.channels);
   return plan;
 }
@@ -47,6 +47,8 @@ template <>
 CpuPlan make_cpu_plan(const ImageNormBackward& args) {
   const ImageNorm& problem = args.problem;
   CpuPlan plan = share_images(problem);
+  // The sides' gradients need the sums of each instance and each group.
+  plan.is_split = plan.is_split || has_sides(problem);
   if (!plan.is_split) {
     // A channel's partial sums cost about as much as 50 of its positions.
     plan.slab_rows = std::max(ceil_div(problem.samples, kEnoughTasks),

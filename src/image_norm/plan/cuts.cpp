@@ -4,6 +4,7 @@
 #include "image_norm/plan/forced.h"
 #include "image_norm/plan/register_tiles.h"
 #include "image_norm/plan/shared_tiles.h"
+#include "image_norm/plan/streamed_tiles.h"
 
 namespace foldnorm::plan {
 namespace {
@@ -55,6 +56,7 @@ std::optional<ImagePass> whole_pass(const ImageTraffic& traffic, bool sums_param
 ImagePass split_pass(const ImageTraffic& traffic, Step step, const Card& card,
                      const ImageForced& forced) {
   require(forced.split != 0, "these groups must be split");
+  if (traffic.kept.data != nullptr) return StreamedTileCuts(traffic, card, forced).split(step);
   if (const auto pass = RegisterTileCuts(traffic, card, forced).split(step)) return *pass;
   require((step == Step::map ? forced.register_map : forced.register_tile) != 1,
           "this piece cannot be held in registers");

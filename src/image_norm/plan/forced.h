@@ -29,6 +29,10 @@ struct ImageForced : Forced {
   Choice tiles = take("tiles", 1, 64);               // in a piece of the first pass
   Choice map_tiles = take("map_tiles", 1, 1 << 16);  // the same in a map of its own
   Choice stages = take("stages", 1, 4);              // tiles in shared memory at once
+
+  // The pass that meets a residual.
+  Choice streamed_threads = take("streamed_threads", 1, 512);  // in a block
+  Choice streamed_grains = take("streamed_grains", 1, 1024);   // for each thread
 };
 
 }  // namespace foldnorm::plan

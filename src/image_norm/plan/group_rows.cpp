@@ -42,8 +42,8 @@ std::optional<GroupRows> plan_group_rows(const ImageNormForward& args, const Car
                                          const ImageForced& forced) {
   const ImageNorm& problem = args.problem;
   const auto parameters = dtype_of_parameters(problem);
-  if (has_batch_statistics(problem.formula) || !parameters ||
-      !is_dense_in_packs(problem.input, problem) ||
+  if (has_batch_statistics(problem.formula) || is_batch_norm(problem) || has_sides(problem) ||
+      !parameters || !is_dense_in_packs(problem.input, problem) ||
       !is_dense_in_packs(as_const(args.output), problem)) {
     return std::nullopt;
   }

@@ -21,6 +21,10 @@ bool starts_on_four(const ConstVector& vector) {
   return reinterpret_cast<std::intptr_t>(vector.data) / size_of(vector.dtype) % 4 == 0;
 }
 
+bool starts_on_four(const ConstRows& side) {
+  return starts_on_four(in_sample(side, 0)) && side.stride % 4 == 0;
+}
+
 bool lies_like(const ConstVolume& a, const ConstVolume& b) {
   const auto gap = static_cast<const char*>(a.data) - static_cast<const char*>(b.data);
   return size_of(a.dtype) == size_of(b.dtype) && a.strides == b.strides && gap % kPackBytes == 0;
@@ -51,7 +55,8 @@ void share_tables(const ImageTraffic& traffic, ImagePass& pass) {
 void share_rooms(const ImageTraffic& traffic, ImagePass& pass) {
   ImageTiling& tiling = pass.tiling;
   ImageRooms& rooms = tiling.rooms;
-  const int stages_bytes = !pass.holds ? static_cast<int>(tiling.stages) * tiling.stage_bytes()
+  const int stages_bytes = pass.streams  ? 0
+                           : !pass.holds ? static_cast<int>(tiling.stages) * tiling.stage_bytes()
                            : traffic.is_backward() ? pass.threads * kRegisterTileGrains * kPackBytes
                                                    : 0;
   rooms.result = ImageRooms::kUnstaged;
@@ -71,7 +76,7 @@ void share_rooms(const ImageTraffic& traffic, ImagePass& pass) {
   // Stores from registers must fill cache lines, or those of a whole layer.
   const Grain grain = kGrains[pass.grain];
   const int adjacent = tiling.walkers * grain.positions * size_of(traffic.result.dtype);
-  if (traffic.result.data == nullptr || pass.holds || grain.channels > 1 ||
+  if (traffic.result.data == nullptr || pass.holds || pass.streams || grain.channels > 1 ||
       (grain.positions > 1 && adjacent >= kLineBytes)) {
     return;
   }
@@ -87,12 +92,14 @@ void share_rooms(const ImageTraffic& traffic, ImagePass& pass) {
 
 int ImageTraffic::grain(int channels) const {
   const int dimension = is_planar() ? 2 : 1;
-  const bool takes_fours = (is_planar() ? problem.positions : channels) % 4 == 0 &&
-                           has_aligned_fours(problem.input, dimension) &&
-                           has_aligned_fours(incoming, dimension) &&
-                           has_aligned_fours(result, dimension);
+  const bool takes_fours =
+      (is_planar() ? problem.positions : channels) % 4 == 0 &&
+      has_aligned_fours(problem.input, dimension) && has_aligned_fours(incoming, dimension) &&
+      has_aligned_fours(result, dimension) && has_aligned_fours(kept, dimension);
   if (!takes_fours || is_planar()) return takes_fours ? 1 : 0;
-  return starts_on_four(problem.weight) && starts_on_four(problem.bias) && starts_on_four(problem.v)
+  const auto start_on_four = [](const auto&... each) { return (starts_on_four(each) && ...); };
+  return start_on_four(problem.weight, problem.bias, problem.v, problem.input_bias, problem.scale,
+                       problem.shift)
              ? 2
              : 0;
 }
@@ -124,6 +131,7 @@ ImagePass image_pass(const ImageTraffic& traffic, const ImageCut& cut) {
   const int slots = cut.channels / grain.channels;
   ImagePass pass = {.grain = cut.grain,
                     .holds = cut.holds,
+                    .streams = cut.streams,
                     .threads = round_up(slots * cut.walkers, kWarp),
                     .cluster = cut.step == Step::whole ? static_cast<int>(pieces) : 1,
                     .blocks = static_cast<unsigned>(blocks)};
@@ -157,7 +165,7 @@ ImagePass image_pass(const ImageTraffic& traffic, const ImageCut& cut) {
             "too many grains for a thread's registers");
     tiling.register_tile_step =
         static_cast<int>(step * problem.input.strides[2] * size_of(problem.input.dtype));
-  } else {
+  } else if (!cut.streams) {
     tiling.input = tile_of(problem, problem.input, pass);
     tiling.incoming = tile_of(problem, traffic.incoming, pass);
     tiling.result = tile_of(problem, traffic.result, pass);

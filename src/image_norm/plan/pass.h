@@ -10,8 +10,9 @@ inline constexpr int kLineBytes = 128;  // of a cache line
 // What a pass over the images reads and writes.
 struct ImageTraffic {
   const ImageNorm& problem;
-  ConstVolume incoming;  // absent in a forward pass
-  ConstVolume result;    // may be absent
+  ConstVolume incoming;   // absent in a forward pass
+  ConstVolume result;     // may be absent
+  ConstVolume kept = {};  // a residual, or backward what was kept of it
 
   [[nodiscard]] bool is_backward() const { return incoming.data != nullptr; }
   [[nodiscard]] bool is_planar() const { return foldnorm::is_planar(problem); }
@@ -38,6 +39,7 @@ struct ImageCut {
   int stages;
   int turns = 1;
   bool holds = false;
+  bool streams = false;
 };
 
 // Its shared memory and its cluster may still be too large for the card.

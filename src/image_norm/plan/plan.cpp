@@ -3,6 +3,7 @@
 #include "image_norm/plan/cuts.h"
 #include "image_norm/plan/forced.h"
 #include "image_norm/plan/group_rows.h"
+#include "image_norm/sides.h"
 
 namespace foldnorm::plan {
 namespace {
@@ -14,6 +15,7 @@ constexpr int kMaxSmallInstances = 1024;    // their table stays within the defa
 
 std::optional<SmallImage> small_image(const ImageNorm& problem, const Card& card,
                                       const ImageForced& forced) {
+  if (is_batch_norm(problem) || has_sides(problem)) return std::nullopt;
   const int channels = problem.channels / problem.groups;
   const std::int64_t instances = problem.samples * channels;
   const std::int64_t elements = instances * problem.positions;
@@ -27,29 +29,57 @@ std::optional<SmallImage> small_image(const ImageNorm& problem, const Card& card
                     Segments::of(channels, problem.samples, 1, threads)};
 }
 
+// The passes of a backward plan. `args` are past the residual, whose pass is `first`.
+ImagePlan backward_passes(const ImageNormBackward& args, const std::optional<ImagePass>& first,
+                          const Card& card, const ImageForced& forced) {
+  const ImageNorm& problem = args.problem;
+  const ImageTraffic traffic = {problem, args.grad_output, as_const(args.grad_input),
+                                args.output_or_residual};
+  const bool maps = args.grad_input.data != nullptr;
+  const bool for_parameters = wants_parameter_gradients(args);
+  ImagePlan plan = {.first = first, .overlaps_launches = card.overlaps_launches};
+  if (!first && (for_parameters || !is_frozen(problem))) {
+    // Sides have their sums for each sample, and a block joins its groups only if it maps them.
+    if (maps || !has_sides(problem))
+      plan.first = whole_pass(traffic, for_parameters && !has_sides(problem), card, forced);
+    if (plan.first) return plan;
+    plan.first = split_pass(traffic, Step::fold, card, forced);
+  }
+  if (maps) plan.map = split_pass(traffic, Step::map, card, forced);
+  return plan;
+}
+
 }  // namespace
 
 ImagePlan make_plan(const ImageNormForward& args, const Card& card, const ImageForced& forced) {
   const ImageNorm& problem = args.problem;
   const ImageTraffic traffic = {problem, {}, as_const(args.output)};
-  if (!has_statistics(problem)) return {.map = split_pass(traffic, Step::map, card, forced)};
+  const auto map = [&] {
+    return split_pass({problem, {}, traffic.result, args.residual}, Step::map, card, forced);
+  };
+  if (!has_statistics(problem)) return {.map = map()};
+  if (is_frozen(problem)) return {.map = map(), .overlaps_launches = card.overlaps_launches};
   if (joins_samples(problem)) {
     if (const auto small = small_image(problem, card, forced))
       return {.small = small, .overlaps_caller = card.overlaps_launches};
   }
-  if (const auto rows = plan_group_rows(args, card, forced))
-    return {.rows = rows, .overlaps_caller = card.overlaps_launches};
-  if (const auto whole = whole_pass(traffic, false, card, forced))
-    return {.first = whole, .overlaps_caller = card.overlaps_launches};
+  if (args.residual.data == nullptr) {
+    if (const auto rows = plan_group_rows(args, card, forced))
+      return {.rows = rows, .overlaps_caller = card.overlaps_launches};
+    if (const auto whole = whole_pass(traffic, false, card, forced))
+      return {.first = whole, .overlaps_caller = card.overlaps_launches};
+  }
 
   const ImagePass fold = split_pass(traffic, Step::fold, card, forced);
   const std::int64_t pieces = fold.tiling.pieces;
   const int segments = fold.tiling.layers * fold.tiling.by_group.count;
   return {.first = fold,
-          .merge = {merge_job(problem.samples, problem.groups, pieces, segments / problem.groups),
+          .merge = {is_batch_norm(problem) ? MergeJob{}
+                                           : merge_job(problem.samples, problem.groups, pieces,
+                                                       segments / problem.groups),
                     joins_samples(problem) ? merge_job(1, segments, problem.samples * pieces, 1)
                                            : MergeJob{}},
-          .map = split_pass(traffic, Step::map, card, forced),
+          .map = map(),
           .overlaps_launches = card.overlaps_launches,
           .partials_bytes =
               static_cast<std::size_t>(problem.samples * pieces * segments * kStatisticBytes)};
@@ -57,30 +87,44 @@ ImagePlan make_plan(const ImageNormForward& args, const Card& card, const ImageF
 
 ImagePlan make_plan(const ImageNormBackward& args, const Card& card, const ImageForced& forced) {
   const ImageNorm& problem = args.problem;
-  const ImageTraffic traffic = {problem, args.grad_output, as_const(args.grad_input)};
   const bool for_parameters = wants_parameter_gradients(args);
-  if (for_parameters || joins_samples(problem)) {
+  std::optional<ImagePass> of_residual;
+  if (args.grad_residual.data != nullptr) {
+    of_residual = split_pass(
+        {problem, args.grad_output, as_const(args.grad_residual), args.output_or_residual},
+        Step::fold, card, forced);
+  } else if (for_parameters || joins_samples(problem)) {
     if (const auto small = small_image(problem, card, forced))
       return {.small = small, .overlaps_caller = card.overlaps_launches};
   }
-  ImagePlan plan = {.first = whole_pass(traffic, for_parameters, card, forced),
-                    .overlaps_launches = card.overlaps_launches};
-  if (plan.first && !for_parameters) return plan;
-  if (!plan.first) {
-    plan.first = split_pass(traffic, Step::fold, card, forced);
-    if (args.grad_input.data != nullptr) {
-      plan.map = split_pass(traffic, Step::map, card, forced);
-      plan.totals_bytes = (problem.samples * problem.groups + problem.channels) * kStatisticBytes;
-    }
-  }
+  ImagePlan plan = backward_passes(past_residual(args), of_residual, card, forced);
+  if (!plan.first) return plan;
   const ImageTiling& tiling = plan.first->tiling;
+  const bool is_whole = tiling.step == Step::whole;
+  if (is_whole && !for_parameters) return plan;
+
   const std::int64_t depth = ceil_div(problem.samples, tiling.turns) * tiling.pieces;
-  plan.merge = {
-      plan.map ? merge_job(problem.samples, problem.groups, tiling.pieces, traffic.group_channels())
-               : MergeJob{},
-      for_parameters || joins_samples(problem) ? merge_job(1, problem.channels, depth, 1)
-                                               : MergeJob{}};
   plan.partials_bytes = depth * problem.channels * kStatisticBytes;
+  if (wants_pull(args) && (!is_whole || args.grad_input_bias.data != nullptr)) {
+    plan.totals_bytes =
+        ((is_batch_norm(problem) ? 0 : problem.samples * problem.groups) + problem.channels) *
+        kStatisticBytes;
+  }
+  const bool pulls_later = !is_whole && wants_pull(args);
+  const MergeJob of_channels = merge_job(1, problem.channels, depth, 1);
+  plan.merge = {pulls_later && !is_batch_norm(problem)
+                    ? merge_job(problem.samples, problem.groups, tiling.pieces,
+                                problem.channels / problem.groups)
+                    : MergeJob{},
+                (for_parameters && !has_sides(problem)) || (pulls_later && joins_samples(problem))
+                    ? of_channels
+                    : MergeJob{}};
+  if (has_sides(problem) && for_parameters) {
+    plan.merge_sides = {wants_gradients_for_each_sample(args)
+                            ? merge_job(problem.samples, problem.channels, tiling.pieces, 1)
+                            : MergeJob{},
+                        of_channels};
+  }
   return plan;
 }
 
@@ -98,7 +142,8 @@ std::string describe(const ImagePlan& plan) {
                      word("split", tiling.step == Step::whole ? 0 : 1) +
                      word("channels", tiling.channels) + word("threads", pass.threads) +
                      word("positions", tiling.tile_positions) + word("pieces", tiling.pieces);
-  if (!pass.holds)
+  if (pass.streams || (plan.map && plan.map->streams)) text += " residual";
+  if (!pass.holds && !pass.streams)
     text += word("tiles", tiling.piece_tiles) + word("stages", tiling.stages) +
             word("turns", tiling.turns);
   if (plan.map) {

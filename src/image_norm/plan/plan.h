@@ -91,8 +91,9 @@ struct ImageTiling {
 
 struct ImagePass {
   ImageTiling tiling = {};
-  int grain = 0;       // an index into kGrains
-  bool holds = false;  // its one tile in registers
+  int grain = 0;         // an index into kGrains
+  bool holds = false;    // its one tile in registers
+  bool streams = false;  // a residual's pass, whose one tile goes through registers in batches
   int threads = 0;
   int cluster = 1;
   int shared_bytes = 0;
@@ -127,6 +128,7 @@ struct ImagePlan {
   std::optional<ImagePass> first;   // whole or fold
   MergePlan merge;                  // each group's partials, and each channel's
   std::optional<ImagePass> map;
+  MergePlan merge_sides;  // backward, with sides: each instance's partials, and each channel's
   // Whether the first launch overlaps the caller's previous kernel. A fold or a backward pass gains
   // nothing by it, and a map starts to load before it waits.
   bool overlaps_caller = false;

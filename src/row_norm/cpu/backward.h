@@ -123,7 +123,8 @@ struct RowNormBackwardOp {
     const auto grad_input = row_of<DTypes>(args.grad_input, row);
     const auto grad_residual = row_of<DTypes>(args.grad_residual, row);
     const SlabSums sums = slab;
-    const float inverse_width = inverse_of(args.width);
+    const float inverse_width =
+        Math::pull(inverse_width_for(args.epilogue, args.width), terms.scale.rstd, args.epilogue);
     // A lone element's gradient cancels exactly, but not once a product is fused into the
     // difference.
     const float rstd = Math::kCentered && args.width == 1 ? 0.0F : terms.scale.rstd;

@@ -38,7 +38,7 @@ struct StripScales {
 
 inline void channel_norm_forward(const ChannelNormForward& args, const plan::CpuPlan& plan,
                                  ParallelFor parallel_for, std::byte* /*workspace*/) {
-  using Math = RowNorm<Norm::layer>;
+  using Math = RowNorm<Norm::layer, Fused<Cpu>>;
   const ChannelNorm& problem = args.problem;
   const auto normalize = [&](std::int64_t /*slab*/, std::int64_t sample, const Patch& strip) {
     const Sheet input(problem.input, sample, true);
@@ -46,9 +46,9 @@ inline void channel_norm_forward(const ChannelNormForward& args, const plan::Cpu
     const ColumnMoments moments(input, strip);
     StripScales scales;
     for (std::int64_t i = 0; i < strip.columns.size(); ++i) {
-      const RowScale scale =
-          Math::scale(problem.norm == Norm::rms ? about_zero(moments[i]) : moments[i],
-                      inverse_of(problem.channels), args.eps);
+      const RowScale scale = Math::scale(
+          problem.norm == Norm::rms ? about_zero(moments[i]) : moments[i],
+          inverse_width_for(problem.epilogue, problem.channels), args.eps, problem.epilogue);
       Math::save(args, sample * problem.positions + strip.columns.begin + i, scale);
       scales.mean[i] = scale.mean;
       scales.rstd[i] = scale.rstd;
@@ -62,8 +62,13 @@ inline void channel_norm_forward(const ChannelNormForward& args, const plan::Cpu
         const int c = static_cast<int>(patch.rows.begin + row);
         const float weight = Cpu::read(problem.weight, c, kNoWeight);
         const float bias = Cpu::read(args.bias, c, kNoBias);
-        for_each_vector(patch.padded_width(), [&](std::int64_t i, auto /*fresh*/) FOLDNORM_LAMBDA {
-          ys.set(row, i, Affine::output<Floats>(scales.normalize(xs.get(row, i), i), weight, bias));
+        Math::Epilogue::with_formula(problem.epilogue, [&](auto epilogue) FOLDNORM_LAMBDA {
+          for_each_vector(patch.padded_width(),
+                          [&](std::int64_t i, auto /*fresh*/) FOLDNORM_LAMBDA {
+                            ys.set(row, i,
+                                   epilogue.output(scales.normalize(xs.get(row, i), i),
+                                                   Floats(weight), Floats(bias)));
+                          });
         });
       }
       for_y.write(output, patch);
@@ -102,12 +107,15 @@ class ChannelGradient {
         of_channels[patch.rows.begin + row].add(
             Sums<2>{{stdx::reduce(of_channel.value[0]), stdx::reduce(of_channel.value[1])}});
       }
-      const float share = inverse_of(args_.problem.channels);
+      const float share = inverse_width_for(args_.problem.epilogue, args_.problem.channels);
       for (int n = 0; n < (args_.problem.norm == Norm::layer ? 2 : 1); ++n) {
         for (std::int64_t i = 0; i < patch.columns.size(); i += kLanes)
           put_vector(means_[n] + i, vector_at(means_[n] + i) + vector_at(sums[n] + i) * share);
       }
     });
+    for (std::int64_t i = 0; i < strip_.columns.size(); ++i) {
+      if (Fused<Cpu>::is_limited(args_.problem.epilogue, scales_.rstd[i])) means_[0][i] = 0;
+    }
   }
 
   void map() {
@@ -134,11 +142,31 @@ class ChannelGradient {
     return Cpu::read(args_.problem.weight, static_cast<int>(patch.rows.begin + row), kNoWeight);
   }
 
+  // The gradient of the affine step's result.
+  ConstPatchRows affine_gradients(const Patch& patch, ConstPatchRows xs) {
+    const auto grads = for_grad_.read({args_.grad_output, sample_, true}, patch, Padding::zeros);
+    if (args_.problem.epilogue.activation == Gate::none) return grads;
+    const auto results = for_affine_.own_room(patch);
+    Fused<Cpu>::with_formula(args_.problem.epilogue, [&](auto epilogue) FOLDNORM_LAMBDA {
+      for (std::int64_t row = 0; row < patch.rows.size(); ++row) {
+        const Floats weight = weight_of(patch, row);
+        const Floats bias =
+            Cpu::read(args_.bias, static_cast<int>(patch.rows.begin + row), kNoBias);
+        for_each_vector(patch.padded_width(), [&](std::int64_t i, auto /*fresh*/) FOLDNORM_LAMBDA {
+          results.set(row, i,
+                      epilogue.affine_gradient(grads.get(row, i),
+                                               scales_.normalize(xs.get(row, i), i), weight, bias));
+        });
+      }
+    });
+    return {results.data, results.dtype, results.pitch};
+  }
+
   template <class Body>
   FOLDNORM_INLINE void visit(Body body) {
     for_each_patch(strip_, [&](const Patch& patch) FOLDNORM_LAMBDA {
-      body(patch, for_x_.read({args_.problem.input, sample_, true}, patch, Padding::zeros),
-           for_grad_.read({args_.grad_output, sample_, true}, patch, Padding::zeros));
+      const auto xs = for_x_.read({args_.problem.input, sample_, true}, patch, Padding::zeros);
+      body(patch, xs, affine_gradients(patch, xs));
     });
   }
 
@@ -149,6 +177,7 @@ class ChannelGradient {
   float means_[2][kCpuLayer] = {};  // of g · z and of g, where g is the gradient times the weight
   PatchBuffer for_x_;
   PatchBuffer for_grad_;
+  PatchBuffer for_affine_;
 };
 
 inline void channel_norm_backward(const ChannelNormBackward& args, const plan::CpuPlan& plan,

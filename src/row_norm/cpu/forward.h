@@ -11,7 +11,7 @@ namespace foldnorm::cpu::FOLDNORM_ISA {
 template <class Math, class DTypes, bool kUsual>
 struct RowNormForwardOp {
   RowNormForward args;
-  float inverse_width = inverse_of(args.width);
+  float inverse_width = inverse_width_for(args.epilogue, args.width);
 
   [[nodiscard]] FOLDNORM_INLINE auto normalized(std::int64_t row) const {
     if constexpr (kUsual) return known_row_of<DTypes>(args.input, row);
@@ -42,7 +42,7 @@ struct RowNormForwardOp {
 
   FOLDNORM_INLINE void map(std::int64_t row, Range columns,
                            const typename Math::Statistic& total) const {
-    const RowScale scale = Math::scale(total, inverse_width, args.eps);
+    const RowScale scale = Math::scale(total, inverse_width, args.eps, args.epilogue);
     if (columns.begin == 0) Math::save(args, row, scale);
     const auto x = normalized(row);
     const auto weight = known_row_of<DTypes>(as_row(args.weight), 0);

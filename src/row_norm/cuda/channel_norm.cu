@@ -10,7 +10,8 @@ namespace {
 
 using plan::ChannelTiling;
 // RMSNorm takes the same steps with a mean of 0.
-using Math = RowNorm<Norm::layer>;
+template <class Epilogue>
+using ChannelMath = RowNorm<Norm::layer, Epilogue>;
 
 template <class T>
 __device__ __forceinline__ T* shared_at(int room) {
@@ -95,7 +96,7 @@ class ChannelTile {
   int walker_;
 };
 
-template <int R>
+template <class Math, int R>
 __global__ void __maxnreg__(64)
     channel_forward(const __grid_constant__ ChannelNormForward args,
                     const __grid_constant__ ChannelTiling tiling, float inverse_width) {
@@ -122,7 +123,8 @@ __global__ void __maxnreg__(64)
   own.template join<Moments>([&](int j) { return moments[j]; },
                              [&](int position, Moments total) {
                                if (problem.norm == Norm::rms) total = about_zero(total);
-                               const RowScale scale = Math::scale(total, inverse_width, args.eps);
+                               const RowScale scale =
+                                   Math::scale(total, inverse_width, args.eps, problem.epilogue);
                                Math::save(args, own.first_row() + position, scale);
                                return scale;
                              },
@@ -131,20 +133,22 @@ __global__ void __maxnreg__(64)
   const auto store = own.storing(args.output);
   own.template walk<4>([&](auto x, int channel) {
     own.load(x, input, channel, dtype);
-    x.for_each([&](int k, int j) {
-      const float2 both = parameters[channel + k * tiling.walkers];
-      x.value[k][j] = Affine::output(Math::normalize(x.value[k][j], scales[j]), both.x, both.y);
+    Math::Epilogue::with_formula(problem.epilogue, [&](auto epilogue) {
+      x.for_each([&](int k, int j) {
+        const float2 both = parameters[channel + k * tiling.walkers];
+        x.value[k][j] = epilogue.output(Math::normalize(x.value[k][j], scales[j]), both.x, both.y);
+      });
     });
     store(x, channel);
   });
 }
 
 // Adds a tile to each channel's Σ grad · z and Σ grad. Now a few lanes share each channel.
-template <int R>
+template <class Math, int R>
 __device__ __forceinline__ void add_parameter_gradients(const ChannelNormBackward& args,
                                                         const ChannelTiling& tiling,
                                                         const Tile& input, const Tile& incoming,
-                                                        int positions) {
+                                                        DType incoming_dtype, int positions) {
   const int lanes = tiling.channel_lanes;
   const int shift = log2_of(lanes);
   const int lane = threadIdx.x & (lanes - 1);
@@ -162,7 +166,7 @@ __device__ __forceinline__ void add_parameter_gradients(const ChannelNormBackwar
       auto mean = x;
       auto rstd = x;
       x.load(input.address(at, c), step * tiling.input.item_step, args.problem.input.dtype);
-      grad.load(incoming.address(at, c), step * tiling.incoming.item_step, args.grad_output.dtype);
+      grad.load(incoming.address(at, c), step * incoming.item_step(), incoming_dtype);
       mean.load(scales + 4 * at, 4 * step, DType::float32);
       rstd.load(scales + 4 * (tiling.tile_positions + at), 4 * step, DType::float32);
       x.for_each([&](int k, int j) {
@@ -177,16 +181,19 @@ __device__ __forceinline__ void add_parameter_gradients(const ChannelNormBackwar
 }
 
 // `partials` is [block][channel], or null if the parameters need no gradient.
-template <int R>
-__global__ void __maxnreg__(64) channel_backward(const __grid_constant__ ChannelNormBackward args,
-                                                 const __grid_constant__ ChannelTiling tiling,
-                                                 float inverse_width, Partial<Sums<2>>* partials) {
+template <class Math, int R>
+__global__ void __maxnreg__(Math::Epilogue::kIsFused ? 80 : 64)
+    channel_backward(const __grid_constant__ ChannelNormBackward args,
+                     const __grid_constant__ ChannelTiling tiling, float inverse_width,
+                     Partial<Sums<2>>* partials) {
   constexpr int kBatch = R == 1 ? 4 : 2;
   const ChannelNorm& problem = args.problem;
+  constexpr bool kIsFused = Math::Epilogue::kIsFused;
   const bool is_centered = problem.norm == Norm::layer;
   await_previous_kernel();
   if (partials != nullptr) let_next_kernel_start();
   auto* weights = shared_at<float>(tiling.rooms.parameters);
+  auto* biases = weights + problem.channels;
   auto* means = shared_at<float>(tiling.rooms.scales);
   auto* rstds = means + tiling.tile_positions;
   auto* gradients = shared_at<Partial<Sums<2>>>(tiling.rooms.gradients);
@@ -210,49 +217,71 @@ __global__ void __maxnreg__(64) channel_backward(const __grid_constant__ Channel
 #pragma unroll 2
       for (int c = threadIdx.x; c < problem.channels; c += blockDim.x) {
         weights[c] = Gpu::read(problem.weight, c, kNoWeight);
+        if constexpr (kIsFused) biases[c] = Gpu::read(args.bias, c, kNoBias);
         gradients[c] = {};
       }
     }
     await_copy_groups(0);
     __syncthreads();
 
-    if (args.grad_input.data != nullptr) {
+    // The gradient of the affine step's result. The first walk keeps it, if it must work it out.
+    const Tile affine = kIsFused ? own.of(tiling.gated, tiling.rooms.gated) : incoming;
+    const DType affine_dtype = kIsFused ? DType::float32 : args.grad_output.dtype;
+    if (kIsFused || args.grad_input.data != nullptr) {
       RowScale scales[R];
       unrolled<R>([&](int j) { scales[j] = {means[own.position + j], rstds[own.position + j]}; });
       // Calls use(position in the slot, z, grad · weight), and keeps what it returns in x.
-      const auto visit = [&](auto& x, int channel, auto use) {
+      const auto visit = [&](auto& x, int channel, bool is_first, auto use) {
         auto grad = x;
         own.load(x, input, channel, problem.input.dtype);
-        own.load(grad, incoming, channel, args.grad_output.dtype);
+        x.for_each(
+            [&](int k, int j) { x.value[k][j] = Math::normalize(x.value[k][j], scales[j]); });
+        if (kIsFused && is_first) {
+          own.load(grad, incoming, channel, args.grad_output.dtype);
+          Math::Epilogue::with_formula(problem.epilogue, [&](auto epilogue) {
+            x.for_each([&](int k, int j) {
+              const int c = channel + k * tiling.walkers;
+              grad.value[k][j] =
+                  epilogue.affine_gradient(grad.value[k][j], x.value[k][j], weights[c], biases[c]);
+            });
+          });
+          grad.store(affine.at(own.position, channel), tiling.walkers * affine.depth_step(),
+                     affine_dtype);
+        } else {
+          own.load(grad, affine, channel, affine_dtype);
+        }
         x.for_each([&](int k, int j) {
           x.value[k][j] =
-              use(j, Math::normalize(x.value[k][j], scales[j]),
+              use(j, x.value[k][j],
                   Affine::z_gradient(grad.value[k][j], weights[channel + k * tiling.walkers]));
         });
       };
       Sums<2> sums[R] = {};
       own.template walk<kBatch>([&](auto x, int channel) {
-        visit(x, channel, [&](int j, float z, float g) {
+        visit(x, channel, true, [&](int j, float z, float g) {
           Math::add_gradient(sums[j], z, g);
           return z;
         });
       });
       own.template join<Sums<2>>(
           [&](int j) { return sums[j]; },
-          [&](int /*position*/, const Sums<2>& total) {
+          [&](int position, const Sums<2>& total) {
+            if (Math::Epilogue::is_limited(problem.epilogue, rstds[position])) return Sums<2>{};
             return Sums<2>{{total.value[0], is_centered ? total.value[1] : 0}};
           },
           sums);
       const auto store = own.storing(args.grad_input);
-      own.template walk<kBatch>([&](auto x, int channel) {
-        visit(x, channel, [&](int j, float z, float g) {
-          return Math::input_gradient(z, g, sums[j], inverse_width, scales[j].rstd);
+      if (!kIsFused || args.grad_input.data != nullptr) {
+        own.template walk<kBatch>([&](auto x, int channel) {
+          visit(x, channel, false, [&](int j, float z, float g) {
+            return Math::input_gradient(z, g, sums[j], inverse_width, scales[j].rstd);
+          });
+          store(x, channel);
         });
-        store(x, channel);
-      });
+      }
     }
     if (partials != nullptr)
-      add_parameter_gradients<R>(args, tiling, input, incoming, own.positions);
+      add_parameter_gradients<Math, R>(args, tiling, input, affine, affine_dtype, own.positions);
     __syncthreads();
   }
 
@@ -271,15 +300,19 @@ struct WriteGradients {
   }
 };
 
-// Calls body(positions in a slot as a constant, the launch's shape).
+// Calls body(the math, positions in a slot as a constant, the launch's shape).
 template <class Body>
-void with_kernel(const plan::ChannelPlan& plan, Body&& body) {
+void with_kernel(const ChannelNorm& problem, const plan::ChannelPlan& plan, Body&& body) {
   const Launch shape = {.grid = dim3(plan.blocks),
                         .block = dim3(plan.threads),
                         .shared_bytes = plan.shared_bytes,
                         .overlaps = plan.overlaps_launches};
-  if (plan.run == 1) return body(std::integral_constant<int, 1>{}, shape);
-  body(std::integral_constant<int, 4>{}, shape);
+  const auto with_run = [&](auto math) {
+    if (plan.run == 1) return body(math, std::integral_constant<int, 1>{}, shape);
+    body(math, std::integral_constant<int, 4>{}, shape);
+  };
+  if (is_fused(problem.epilogue)) return with_run(ChannelMath<Fused<Gpu>>{});
+  with_run(ChannelMath<Affine>{});
 }
 
 }  // namespace
@@ -287,9 +320,10 @@ void with_kernel(const plan::ChannelPlan& plan, Body&& body) {
 template <>
 void run(const ChannelNormForward& args, const plan::ChannelPlan& plan, const Context& context,
          std::byte* /*workspace*/) {
-  with_kernel(plan, [&](auto run, const Launch& shape) {
-    launch<channel_forward<decltype(run)::value>>(shape, context, args, plan.tiling,
-                                                  inverse_of(args.problem.channels));
+  with_kernel(args.problem, plan, [&](auto math, auto run, const Launch& shape) {
+    launch<channel_forward<decltype(math), decltype(run)::value>>(
+        shape, context, args, plan.tiling,
+        inverse_width_for(args.problem.epilogue, args.problem.channels));
   });
 }
 
@@ -298,9 +332,10 @@ void run(const ChannelNormBackward& args, const plan::ChannelPlan& plan, const C
          std::byte* workspace) {
   auto* partials =
       plan.partials_bytes > 0 ? reinterpret_cast<Partial<Sums<2>>*>(workspace) : nullptr;
-  with_kernel(plan, [&](auto run, const Launch& shape) {
-    launch<channel_backward<decltype(run)::value>>(shape, context, args, plan.tiling,
-                                                   inverse_of(args.problem.channels), partials);
+  with_kernel(args.problem, plan, [&](auto math, auto run, const Launch& shape) {
+    launch<channel_backward<decltype(math), decltype(run)::value>>(
+        shape, context, args, plan.tiling,
+        inverse_width_for(args.problem.epilogue, args.problem.channels), partials);
   });
   launch_merge(partials, plan.merge, WriteGradients{args.grad_weight, args.grad_bias},
                plan.overlaps_launches, context);

@@ -57,8 +57,9 @@ class PipelinedBackward {
 
   __device__ __forceinline__ void map(std::int64_t row, const Statistic& total, char* stage) {
     if (!wants_input_gradient(args_)) return;
+    const float pull = Math::pull(inverse_width_, rstd_, args_.epilogue);
     unrolled<Slice::kElements>(
-        [&](int i) { g_[i] = Math::input_gradient(z_[i], g_[i], total, inverse_width_, rstd_); });
+        [&](int i) { g_[i] = Math::input_gradient(z_[i], g_[i], total, pull, rstd_); });
     if (args_.grad_sum.data != nullptr) {
       stager_.read(args_.grad_sum, row, step_.pass.staging.inputs[2], stage,
                    [&](int i, float grad) { g_[i] = Math::Prologue::total_gradient(g_[i], grad); });

@@ -41,7 +41,7 @@ class PipelinedForward {
   __device__ __forceinline__ Statistic fold() const { return fold_slice<Math>(slice_, x_); }
 
   __device__ __forceinline__ void map(std::int64_t row, const Statistic& total, char* /*stage*/) {
-    const RowScale scale = Math::scale(total, inverse_width_, args_.eps);
+    const RowScale scale = Math::scale(total, inverse_width_, args_.eps, args_.epilogue);
     const auto save = [&] {
       if (slice_.first == 0 && row < args_.rows) Math::save(args_, row, scale);
     };

@@ -143,8 +143,8 @@ void launch_pipelined_rows(const Args& args, const PipelinedStep& step, const Co
   with_math<Gpu>(args, [&]<class Math>(Math) {
     const auto launch_with = [&](auto stager, auto threads) {
       using Kernel = Op<Math, typename decltype(stager)::type>;
-      launch<pipelined_rows<Kernel, decltype(threads)::value>>(shape, context, args, step, schedule,
-                                                               inverse_of(args.width));
+      launch<pipelined_rows<Kernel, decltype(threads)::value>>(
+          shape, context, args, step, schedule, inverse_width_for(args.epilogue, args.width));
     };
     if (pass.pack == 1) {
       return with_index<kKernelsOf<kKernels, Math>.ragged.size()>(pass.variant, [&](auto index) {

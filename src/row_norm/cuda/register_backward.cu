@@ -41,12 +41,13 @@ __device__ __forceinline__ void input_gradient(const RowNormBackward& args, int 
   Pack<D, N> grad_sum[K];
   if (args.grad_sum.data != nullptr) row.load(args.grad_sum, grad_sum);
   const auto sums = fold(fold_gradient<Math>(row, z, g));
+  const float pull = Math::pull(inverse_width, scale.rstd, args.epilogue);
 
   row.store(args.grad_input, [&](int k) {
     float grad[N];
 #pragma unroll
     for (int j = 0; j < N; ++j) {
-      grad[j] = Math::input_gradient(z[k * N + j], g[k * N + j], sums, inverse_width, scale.rstd);
+      grad[j] = Math::input_gradient(z[k * N + j], g[k * N + j], sums, pull, scale.rstd);
     }
     if (args.grad_sum.data != nullptr) {
 #pragma unroll
@@ -210,7 +211,8 @@ void launch_register(const RowNormBackward& args, const plan::RowPass& pass,
                                  kVariant.holds, kScalar ? plan::scalar_lanes(kVariant) : 0,
                                  kVariant.max_threads>>(
             register_launch(pass, blocks.count), context, args, pass.geometry.packs,
-            inverse_of(args.width), blocks.count / pass.geometry.pieces, blocks, partial_gradients);
+            inverse_width_for(args.epilogue, args.width), blocks.count / pass.geometry.pieces,
+            blocks, partial_gradients);
       });
 }
 

@@ -55,7 +55,8 @@ __global__ void __maxnreg__((registers_for<D, P>(kVariantOf<Math, kIndex, kScala
 
   float x[K * N];
   unrolled<K>([&](int k) { input[k].unpack(x + k * N); });
-  const RowScale scale = Math::scale(fold(fold_slice<Math>(row, x)), inverse_width, args.eps);
+  const RowScale scale =
+      Math::scale(fold(fold_slice<Math>(row, x)), inverse_width, args.eps, args.epilogue);
   if constexpr (kSizeOf<P> > kSizeOf<D> && !kVariant.preloads && N > 1) unpack_again(input, x);
 
   const auto map = [&](auto finish) {
@@ -95,8 +96,8 @@ void launch_register(const RowNormForward& args, const plan::RowPass& pass,
       args, pass, [&](auto math, auto data, auto parameters, auto index, auto scalar) {
         launch<register_forward<decltype(math), decltype(data)::value, decltype(parameters)::value,
                                 decltype(index)::value, decltype(scalar)::value>>(
-            register_launch(pass), context, args, pass.geometry.packs, inverse_of(args.width),
-            has_usual_parameters(args));
+            register_launch(pass), context, args, pass.geometry.packs,
+            inverse_width_for(args.epilogue, args.width), has_usual_parameters(args));
       });
 }
 

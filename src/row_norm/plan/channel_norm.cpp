@@ -54,16 +54,22 @@ void lay_out(const ChannelTraffic& traffic, int positions, int threads, ChannelP
   tiling.incoming = tile(traffic.incoming);
 
   const bool is_backward = traffic.incoming.data != nullptr;
+  const bool keeps_gated = is_backward && is_fused(problem.epilogue);
+  // An odd number of slots from one channel to the next spreads them over the banks.
+  tiling.gated.item_step = sizeof(float);
+  tiling.gated.depth_step = keeps_gated ? (tiling.slots | 1) * plan.run * int{sizeof(float)} : 0;
   plan.shared_bytes = tiling.input.shared_bytes;
   const auto room = [&](int bytes) {
     return std::exchange(plan.shared_bytes, plan.shared_bytes + round_up(bytes, kPackBytes));
   };
-  tiling.rooms = {room(tiling.incoming.shared_bytes),
-                  room(tiling.by_position.bytes()),
-                  room(positions * kPairBytes),
-                  room(is_backward ? positions * kPairBytes : 0),
-                  room(problem.channels * (is_backward ? kPairBytes / 2 : kPairBytes)),
-                  room(is_backward ? problem.channels * kPairBytes : 0)};
+  tiling.rooms = {
+      room(tiling.incoming.shared_bytes),
+      room(tiling.by_position.bytes()),
+      room(positions * kPairBytes),
+      room(is_backward ? positions * kPairBytes : 0),
+      room(problem.channels * (is_backward && !keeps_gated ? kPairBytes / 2 : kPairBytes)),
+      room(is_backward ? problem.channels * kPairBytes : 0),
+      room(problem.channels * tiling.gated.depth_step)};
 }
 
 struct BlockSize {
@@ -110,7 +116,8 @@ BlockSize choose_block(const ChannelTraffic& traffic, std::int64_t position_byte
 
 ChannelPlan plan_tiles(const ChannelTraffic& traffic, const Card& card, const RowForced& forced) {
   const ChannelNorm& problem = traffic.problem;
-  require(problem.channels <= most_norm_channels(card), "too many channels for this card");
+  require(problem.channels <= most_norm_channels(card, is_fused(problem.epilogue)),
+          "too many channels for this card");
   const bool takes_fours =
       forced.scalar != 1 && problem.positions % 4 == 0 && has_aligned_fours(problem.input, 2) &&
       has_aligned_fours(traffic.incoming, 2) && has_aligned_fours(traffic.result, 2);
@@ -152,8 +159,11 @@ ChannelPlan plan_tiles(const ChannelTraffic& traffic, const Card& card, const Ro
 
 }  // namespace
 
-// Two tiles of one position take up to 32 bytes a channel each, and its sums and weight 12.
-int most_norm_channels(const Card& card) { return (card.shared_bytes - (24 << 10)) / 76; }
+// Two tiles of one position take up to 32 bytes a channel each, and its sums and weight 12. A fused
+// epilogue adds the bias, and the gradient through it.
+int most_norm_channels(const Card& card, bool is_fused) {
+  return (card.shared_bytes - (24 << 10)) / (is_fused ? 96 : 76);
+}
 
 ChannelPlan make_plan(const ChannelNormForward& args, const Card& card, const RowForced& forced) {
   return plan_tiles({args.problem, {}, as_const(args.output)}, card, forced);

@@ -18,13 +18,15 @@ struct ChannelRooms {
   int table;
   int totals;      // two floats for each position
   int scales;      // backward: every position's mean, then every one's rstd
-  int parameters;  // two floats for each channel. Backward: the weights
+  int parameters;  // two floats for each channel. Backward: the weights, and any fused biases
   int gradients;   // backward: two floats for each channel
+  int gated;       // backward, fused: the tile of the affine step's gradient, as floats
 };
 
 struct ChannelTiling {
   TileLayout input;
   TileLayout incoming;
+  TileLayout gated;  // only its steps in shared memory
   ChannelRooms rooms;
   int slots;
   int walkers;
@@ -50,7 +52,7 @@ struct ChannelPlan {
   [[nodiscard]] std::size_t workspace_bytes() const { return partials_bytes; }
 };
 
-int most_norm_channels(const Card& card);
+int most_norm_channels(const Card& card, bool is_fused);
 ChannelPlan make_plan(const ChannelNormForward& args, const Card& card, const RowForced& forced);
 ChannelPlan make_plan(const ChannelNormBackward& args, const Card& card, const RowForced& forced);
 std::string describe(const ChannelPlan& plan);

@@ -8,7 +8,7 @@ from torch.fx import Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
 from foldnorm import _binding
-from foldnorm._fusing.rewriter import nodes
+from foldnorm._fusing.rewriter import effects, nodes
 from foldnorm._fusing.rewriter.fusion import Fusion
 from foldnorm._patching import formulas, layouts
 from foldnorm._patching.formulas import Formula, RowNorm, Similarity
@@ -27,11 +27,14 @@ def replace(fusion: Fusion, is_for_inductor: bool) -> None:
         else:
             result = writer.norm(fusion.formula)
     _hand_over(output, result, list(output.users))
+    for node in filter(nodes.is_tensor, fusion.inner_steps()):
+        if nodes.shape(node) == nodes.shape(fusion.input):
+            nodes.ask_sizes_of(fusion.input, node)
     _erase(fusion.replaced)
 
 
 def _hand_over(old: Node, new: Proxy, users: list[Node]) -> None:
-    new.node.meta.update(old.meta)
+    new.node.meta = old.meta | new.node.meta
     for user in users:
         user.replace_input_with(old, new.node)
 
@@ -48,7 +51,7 @@ def _erase(replaced: set[Node]) -> None:
 
 def _is_plain_number(node: Node) -> bool:
     is_number = nodes.is_size(node) or isinstance(nodes.example(node), torch.SymFloat)
-    return is_number and node.op != "placeholder" and not nodes.may_have_effects(node)
+    return is_number and node.op != "placeholder" and not effects.has_effects(node)
 
 
 class _Writer:
@@ -67,7 +70,11 @@ class _Writer:
             target = getattr(torch.ops.foldnorm, name).default
         else:
             arguments = (name, *arguments)
-        return self._tracer.create_proxy("call_function", target, arguments, {})
+        result = self._tracer.create_proxy("call_function", target, arguments, {})
+        formula, operands = self._fusion.formula, self._fusion.operands
+        updated = formula.updated() if isinstance(formula, Formula) else ()
+        result.node.meta[effects.WRITTEN] = [operands[name] for name in updated]
+        return result
 
     def similarity(self, formula: Similarity) -> Any:
         pair = (self._proxy(self._fusion.input), self._proxy(self._fusion.second), formula.dims)
@@ -90,12 +97,29 @@ class _Writer:
             if isinstance(formula, formulas.EvoNorm) and formula.dtype != dtype:
                 widened = x.to(torch.promote_types(dtype, formula.dtype))
                 return self._call(*formula.operator(widened, *operands)).to(formula.dtype)
-            result = self._call(*formula.operator(x, *operands))
+            result = self._call(*formula.operator(x, *operands), *self._image_sides())
             return result[0] if isinstance(formula, RowNorm) else result
 
         if layouts.keeps_channels_last(formula, given) and given != self._order:
             given = given if _allow_other_layout(fusion.output) else None
         return layouts.as_the_original(formula, apply, x, given, self._order)
+
+    def _image_sides(self) -> list[Any]:
+        fusion = self._fusion
+        found = {name: self._proxy(node) for name, node in fusion.sides.items()}
+        if "factor" in found:
+            found["scale"] = found.pop("factor").float() - 1
+        if (convolution := fusion.convolution) is not None:
+            bias = self._proxy(convolution.args[2])  # type: ignore[arg-type]
+            convolution.update_arg(2, None)
+            if "input_bias" in found:
+                ones = [1] * (nodes.example(convolution).dim() - 2)
+                bias = found["input_bias"] + bias.view(-1, *ones)
+            found["input_bias"] = bias
+        listed = [found.get(name) for name in formulas.ImageNorm.SIDES]
+        while listed and listed[-1] is None:
+            listed.pop()
+        return listed
 
     def _norm_with_sum(self, formula: RowNorm, x: Any, operands: list[Any]) -> Any:
         fusion = self._fusion
@@ -138,7 +162,7 @@ def _allow_other_layout(output: Node) -> bool:
             return False
         if view.kwargs.keys() - {"memory_format", "start_dim", "end_dim"}:
             return False
-        if nodes.is_written_later([view], view):
+        if effects.is_written_later([view], view):
             return False
     for view in views:
         if view.op == "call_method":

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from foldnorm._fusing.rewriter import nodes
+from foldnorm._fusing.rewriter import effects, nodes, sides
 from foldnorm._fusing.rewriter.fusion import Fusion
 from foldnorm._patching import formulas
-from foldnorm._patching.formulas import ChannelNorm, Gated, ImageNorm, RowNorm
+from foldnorm._patching.formulas import BatchNorm, Gated, ImageNorm, RowNorm
 
 # Autocast converts each of their operands to the dtype of their result.
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "scaled_dot_product_attention"}
-_PRODUCTS |= {f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)}
+_PRODUCTS |= sides.CONVOLUTIONS
 # Each element of their result is one of their first argument, or a zero.
 _MOVES = {"view", "reshape", "permute", "transpose", "movedim", "contiguous", "flatten", "roll"}
 _MOVES |= {"unflatten", "squeeze", "unsqueeze", "chunk", "split", "unbind", "__getitem__"}
@@ -38,15 +38,18 @@ def take_activation(fusion: Fusion) -> None:
     is_wide = isinstance(formula, RowNorm) and _width(fusion) > _WIDEST_CPU_ROW_WITH_CURVE
     if is_wide and gate != "relu" and nodes.example(node).device.type == "cpu":
         return
-    if nodes.example(node).dtype == formula.dtype and _joins(fusion, node):
-        fusion.formula, fusion.output = replace(formula, gate=gate), node
+    is_saved = "residual" in fusion.sides and nodes.example(node).requires_grad
+    if is_saved and effects.is_written_later([node], node):
+        return
+    if nodes.example(node).dtype == formula.dtype and fusion.extend_to(node):
+        fusion.formula = replace(formula, gate=gate)
         fusion.took.append(gate)
 
 
 def take_autocast(fusion: Fusion) -> None:
     """The cast that autocast makes for the products after a float32 norm. It is not a node."""
     formula = fusion.formula
-    if not isinstance(formula, (RowNorm, ChannelNorm, ImageNorm)) or formula.dtype != torch.float32:
+    if not isinstance(formula, Gated) or formula.dtype != torch.float32:
         return
     dtypes = {nodes.example(each).dtype for each in _products_after(fusion.output)}
     if len(dtypes) == 1 and (dtype := dtypes.pop()) in (torch.float16, torch.bfloat16):
@@ -74,11 +77,12 @@ def take_residual(fusion: Fusion) -> None:
         return
     if any(user < fusion.output and not nodes.is_size(user) for user in others):
         return
-    if any(not fusion.replaced.issuperset(node.users) for node in _inner_steps(fusion)):
-        return
+    inner = filter(nodes.value_users, fusion.inner_steps())
+    if any(not fusion.replaced.issuperset(node.users) for node in inner):
+        return  # a step that stays would need the sum before it is made
     if example.requires_grad != nodes.example(fusion.output).requires_grad:
         return  # the operator's results have a gradient together, or neither has
-    if _joins(fusion, total):
+    if fusion.joins(total):
         fusion.input, fusion.second, fusion.total = x, residual, total
         fusion.took.insert(0, "add")
 
@@ -86,14 +90,19 @@ def take_residual(fusion: Fusion) -> None:
 def take_stream(fusion: Fusion) -> None:
     """`x + f(norm(x))`: the norm's backward pass adds the two gradients of `x`."""
     x = fusion.input
-    if not _has_contiguous_rows(fusion) or fusion.total or getattr(fusion.formula, "gate", None):
+    if not _has_contiguous_rows(fusion) or fusion.total:
+        return
+    if any(getattr(fusion.formula, name) for name in ("gate", "length")):
         return
     if nodes.example(x).requires_grad and nodes.example(fusion.output).requires_grad:
         fusion.stream = [user for user in x.users if user > fusion.output and _is_addition(user)]
         fusion.took += ["residual's gradient"] if fusion.stream else []
 
 
-FOR_INDUCTOR = (take_activation, take_autocast, take_residual)
+FOR_INDUCTOR = (
+    *(sides.take_image_modulation, sides.take_image_residual, take_activation, take_autocast),
+    *(sides.take_input_bias, sides.take_convolution_bias, take_residual),
+)
 FOR_EAGER = (*FOR_INDUCTOR, take_stream)
 
 
@@ -102,23 +111,15 @@ def beats_inductor(fusion: Fusion) -> bool:
     lies between two products, and then only in its backward pass."""
     if fusion.was_ours or formulas.beats_inductor(fusion.formula, _width(fusion)):
         return True
+    if isinstance(fusion.formula, BatchNorm):
+        is_stored = "residual" in fusion.sides or all(
+            map(_is_wall, nodes.value_users(fusion.output))
+        )
+        return fusion.formula.running.measures and is_stored
     if fusion.second is None or not nodes.example(fusion.output).requires_grad:
         return False
     is_walled = all(map(_is_stored_anyway, (fusion.input, fusion.second)))
     return is_walled and bool(_products_after(fusion.output))
-
-
-def _joins(fusion: Fusion, node: Node) -> bool:
-    if not nodes.is_undisturbed(fusion.replaced | {node}):
-        return False
-    fusion.replaced.add(node)
-    return True
-
-
-def _inner_steps(fusion: Fusion) -> set[Node]:
-    """Those that follow from the input. One that stays would need the sum before it is made."""
-    inner = nodes.reached(fusion.input, fusion.replaced.__contains__) & fusion.replaced
-    return {node for node in inner - {fusion.output} if nodes.value_users(node)}
 
 
 def _width(fusion: Fusion) -> int:
@@ -156,6 +157,10 @@ def _products_after(node: Node) -> set[Node]:
     ends = {each for each in nodes.reached(node, _only_moves) if not _only_moves(each)}
     is_product = all(nodes.name(each) in _PRODUCTS and nodes.is_tensor(each) for each in ends)
     return ends if is_product else set()
+
+
+def _is_wall(node: Node) -> bool:
+    return nodes.name(node) in _PRODUCTS or effects.WRITTEN in node.meta
 
 
 def _is_stored_anyway(node: Node) -> bool:

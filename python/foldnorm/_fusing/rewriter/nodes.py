@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -22,8 +22,6 @@ _OPERATORS: dict[Any, str] = {
 }
 _PYTORCH = {"torch", "torch.functional", "torch.nn.functional"}
 _PYTORCH |= {f"torch._C._{each}" for each in ("nn", "linalg", "special", "fft")}
-_UPDATE_BUFFERS = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
-_AUTOCAST = ("_enter_autocast", "_exit_autocast")  # the examples show their effect on each dtype
 _SIZES = (int, torch.SymInt, torch.Size)
 
 
@@ -108,29 +106,18 @@ def arguments(node: Node) -> dict[str, Any]:
     return dict(bound.arguments)
 
 
+def operator_arguments(node: Node) -> dict[str, Any]:
+    """Of an overload under `torch.ops`, by name and without the defaults."""
+    names = [each.name for each in node.target._schema.arguments]  # type: ignore[union-attr]
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
 def is_in_place(node: Node) -> bool:
     """Whether it writes to its first argument, and returns that."""
     own = name(node)
     if own and isinstance(node.target, FunctionType) and arguments(node).get("inplace"):
         return True
     return own.endswith("_") and not own.endswith("__")
-
-
-def may_have_effects(node: Node) -> bool:
-    """Whether it may write to a tensor or switch a mode. Anything unknown may."""
-    target: Any = node.target
-    if node.op in ("placeholder", "get_attr", "output") or target is getattr:
-        return False
-    if getattr(target, "__name__", "") in _AUTOCAST or is_size(node):
-        return False
-    if isinstance(target, torch._ops.OpOverload):
-        return bool(target._schema.is_mutable)
-    own = name(node)
-    if not own:
-        is_builtin = getattr(target, "__module__", None) in ("_operator", "math")
-        return not is_builtin or target.__name__.startswith(("i", "set", "del"))
-    is_private = own.startswith("_") and own != "__getitem__"
-    return is_private or is_in_place(node) or "out" in node.kwargs or own in _UPDATE_BUFFERS
 
 
 def is_size(node: Node) -> bool:
@@ -142,36 +129,20 @@ def value_users(node: Node) -> list[Node]:
     return [user for user in node.users if not is_size(user)]
 
 
+def asks_for_shape(node: Node) -> bool:
+    is_attribute = node.target is getattr and node.args[1] in ("shape", "ndim")
+    return is_attribute or name(node) in ("size", "dim", "numel")
+
+
+def ask_sizes_of(earlier: Node, replaced: Node) -> None:
+    """Lets an earlier tensor of the same shape answer for one that is to go."""
+    for user in [each for each in replaced.users if asks_for_shape(each)]:
+        user.replace_input_with(replaced, earlier)
+
+
 def after(node: Node) -> Iterator[Node]:
     while (node := node.next).op != "root":
         yield node
-
-
-def is_undisturbed(part: set[Node]) -> bool:
-    """Whether these nodes may all run at the place of their last."""
-    last = max(part)
-    for node in after(min(part)):
-        if node >= last:
-            break
-        if node not in part and may_have_effects(node):
-            return False
-    return True
-
-
-def is_written_later(tensors: Iterable[Node], start: Node) -> bool:
-    """Whether a node after `start` may write to their memory."""
-    memory = set(map(_memory, tensors))
-    for node in filter(may_have_effects, after(start)):
-        if name(node) in _UPDATE_BUFFERS or isinstance(node.target, torch._ops.HigherOrderOperator):
-            continue
-        written = node.all_input_nodes[: 1 if is_in_place(node) else None]
-        if any(is_tensor(each) and _memory(each) in memory for each in written):
-            return True
-    return False
-
-
-def _memory(node: Node) -> int:
-    return int(example(node).untyped_storage()._cdata)
 
 
 def reached(start: Node, passes: Callable[[Node], bool]) -> set[Node]:

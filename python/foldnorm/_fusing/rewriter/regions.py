@@ -10,16 +10,15 @@ from itertools import product
 import torch
 from torch.fx import Node
 
-from foldnorm._fusing.rewriter import nodes, own_operators
+from foldnorm._fusing.rewriter import effects, nodes, own_operators
 from foldnorm._fusing.rewriter.evaluation import evaluate, on_real_tensors
 from foldnorm._fusing.rewriter.fusion import Fusion
-from foldnorm._patching import formulas, layouts
+from foldnorm._patching import formulas, layouts, recognition
 from foldnorm._patching.matcher import Unproven, match, match_similarity, rules
 from foldnorm._patching.matcher.patterns import OTHER_SHAPE
 
-_NORMS = ("layer_norm", "rms_norm", "group_norm", "instance_norm")
+_NORMS = ("layer_norm", "rms_norm", "group_norm", "instance_norm", "batch_norm", "normalize")
 _FOLDS = ("mean", "sum", "var", "std", "var_mean")
-_WITHOUT_KERNEL = {"batch_norm": "BatchNorm", "normalize": "normalize"}
 _CASTS = ("to", "type", "type_as", "float")
 _SCALINGS = ("add", "mul")
 _ROOTS = ("rsqrt", "sqrt", "rsqrt_", "sqrt_")
@@ -27,7 +26,7 @@ _LONGEST = 48  # nodes from an anchor to an output; an EvoNorm B0 in training ha
 
 
 def is_anchor(node: Node) -> bool:
-    return nodes.name(node) in (*_NORMS, *_FOLDS, *_WITHOUT_KERNEL) or own_operators.is_norm(node)
+    return nodes.name(node) in (*_NORMS, *_FOLDS) or own_operators.is_norm(node)
 
 
 def is_surely_norm(anchor: Node) -> bool:
@@ -39,8 +38,8 @@ def fusion_at(anchor: Node) -> Fusion:
     """The longest that is proved. If there is none, the reason is that of the shortest."""
     if own_operators.is_norm(anchor):
         return own_operators.fusion_of(anchor)
-    if kind := _WITHOUT_KERNEL.get(nodes.name(anchor)):
-        raise Unproven(f"foldnorm has no kernel for {kind}")
+    if issubclass(nodes.module_around(anchor)[1] or object, torch.nn.SyncBatchNorm):
+        raise Unproven(recognition.SYNCHRONIZED)
     if not nodes.is_known(anchor):
         raise Unproven("it is called in a way that foldnorm does not know")
     flow, inputs = _flow(anchor), _inputs(anchor)
@@ -168,10 +167,19 @@ def _proved(part: set[Node], x: Node, second: Node | None, output: Node) -> Fusi
     operands = {name: used[name] for name in names if name is not None}
     if (groups := getattr(formula, "groups", None)) and nodes.example(x).shape[1] % groups != 0:
         raise Unproven("its groups are not whole channels")
-    if not nodes.is_undisturbed(part):
+    if not effects.is_undisturbed(part):
         raise Unproven("something between its steps writes to a tensor or switches a mode")
-    if nodes.example(output).requires_grad and nodes.is_written_later({x, second or x}, output):
+    if nodes.example(output).requires_grad and effects.is_written_later({x, second or x}, output):
         raise Unproven("its input is changed in place afterwards, and the kernel would save it")
     if nodes.order(output) is None:
         raise Unproven("the elements of its result share memory")
-    return Fusion(formula, x, output, operands, part, second=second)
+    fusion = Fusion(formula, x, output, operands, part, second=second)
+    if isinstance(formula, formulas.RunningNorm) and formula.updated():
+        # A step that stayed would move the running statistics a second time.
+        for node in fusion.inner_steps():
+            others = node.users.keys() - part
+            if others and (
+                nodes.shape(node) != nodes.shape(x) or not all(map(nodes.asks_for_shape, others))
+            ):
+                raise Unproven("something else uses its result")
+    return fusion

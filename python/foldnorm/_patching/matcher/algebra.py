@@ -196,6 +196,16 @@ def standardized(
     return of * (mean(of**2, axes) + eps) ** -0.5
 
 
+def frozen(of: Expression, mean: Expression, variance: Expression, eps: float) -> Expression:
+    """Standardized by statistics that are given."""
+    return (of - mean) * (variance + eps) ** -0.5
+
+
+def normalized(of: Expression, axes: frozenset[Hashable], eps: float) -> Expression:
+    """Over its Euclidean length, or over `eps` if that is more."""
+    return of * applied("inverse length", mean(of**2, axes), expression(eps))
+
+
 def _term(factors: Iterable[tuple[Atom, float]], coefficient: Fraction = Fraction(1)) -> Expression:
     return Expression([(frozenset(factors), coefficient)])
 

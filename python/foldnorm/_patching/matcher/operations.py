@@ -190,7 +190,8 @@ def _result(first: Value, found: rules.Result, sample: Any, is_view: bool) -> Va
         memory = first.memory
     else:
         memory = Memory()
-        trace.rounded_to.add(sample.dtype)
+        if sample.is_floating_point() or first.sample.is_floating_point():  # a counter is neither
+            trace.rounded_to.add(sample.dtype)
     result = Value(trace, found.expression, found.dimensions, sample, memory, memory.writes)
     if torch.is_grad_enabled() != trace.records_gradients:
         if not trace.records_gradients:

@@ -7,13 +7,13 @@ them, and compares the two whole. So a bad guess can miss a match, but never mak
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import product
+from itertools import permutations, product
 from typing import TypeVar
 
 import torch
 
 from foldnorm._patching import formulas
-from foldnorm._patching.formulas import Formula
+from foldnorm._patching.formulas import Formula, Running, RunningNorm
 from foldnorm._patching.matcher import algebra
 from foldnorm._patching.matcher.algebra import (
     Applied,
@@ -60,6 +60,16 @@ class _Spread:
     axes: frozenset[Hashable]
     eps: float
     centered: bool
+
+
+@dataclass(frozen=True)
+class _Fold:
+    """What a row norm or a channel norm is made of."""
+
+    axes: frozenset[Hashable]
+    eps: float
+    centered: bool
+    length: float | None = None
 
 
 def match(result: Value, gates: Mapping[Expression, str]) -> Formula:
@@ -160,6 +170,17 @@ def _standardization(core: Expression) -> _Spread | None:
     return None
 
 
+def _fold(core: Expression) -> _Fold | None:
+    if (spread := _standardization(core)) is not None:
+        return _Fold(spread.axes, spread.eps, spread.centered)
+    for atom, mean in product(_atoms(core, Applied), _atoms(core, Mean)):
+        eps, length = (float(max(e.terms.values(), default=0)) for e in (atom.arguments[-1], core))
+        unit = algebra.normalized(_X, mean.axes, eps)
+        if length > 0 and core.terms.keys() == unit.terms.keys():
+            return _Fold(mean.axes, eps, False, length)
+    return None
+
+
 def _without_detach(atom: Atom) -> Expression | None:
     if isinstance(atom, Applied) and atom.function == "detach":
         return atom.arguments[0].replaced(_without_detach)
@@ -175,9 +196,8 @@ class _Patterns:
         for form in _affine_forms(whole):
             yield from self._row_norm(form)
             if self._is_for_each_channel(form):
-                yield from self._group_norm(form, gate=None)
+                yield from self._image_norms(form, gate=None)
                 if self._rank == 4:
-                    yield from self._channel_norm(form)
                     yield from self._sample_evo_norm(form)
                     yield from self._batch_evo_norm(form)
         for atom, gate in product(_atoms(whole, Applied), ("silu", "relu", "gelu")):
@@ -185,7 +205,15 @@ class _Patterns:
                 for form in filter(self._is_for_each_channel, _affine_forms(atom.arguments[0])):
                     # Without operands, a row is also an instance. Its own kernels are quicker.
                     if not self._sizes.given or not any(self._row_norm(form)):
-                        yield from self._group_norm(form, gate)
+                        yield from self._image_norms(form, gate)
+
+    def _image_norms(self, form: _Affine, gate: str | None) -> Iterator[Formula]:
+        if self._trace.measured is not None:
+            yield from self._measuring_norm(form, gate, *self._trace.measured)
+        else:
+            yield from self._group_norm(form, gate)
+            yield from self._channel_norm(form, gate)
+            yield from self._frozen_batch_norm(form, gate)
 
     def _lie_along(self, dims: range, *names: str | None) -> bool:
         """Whether each operand has one value for each position in those dimensions, in order."""
@@ -207,38 +235,53 @@ class _Patterns:
         return (counts | {positions.union(CHANNELS): 1}).get(axes)
 
     def _row_norm(self, form: _Affine) -> Iterator[Formula]:
-        if (spread := _standardization(form.core)) is None or self._trace.used_instance_norm:
+        if (fold := _fold(form.core)) is None or self._trace.measured is not None:
             return
+        common = (form.weight, form.bias, fold.eps, self._dtype, fold.centered)
         for count in range(1, self._rank + 1):
             dims = range(self._rank - count, self._rank)
-            is_row = spread.axes == frozenset(sum(self._sizes.input[-count:], ()))
+            is_row = fold.axes == frozenset(sum(self._sizes.input[-count:], ()))
             if is_row and self._lie_along(dims, form.weight, form.bias):
-                yield formulas.RowNorm(
-                    form.weight,
-                    form.bias,
-                    spread.eps,
-                    self._dtype,
-                    centered=spread.centered,
-                    weight_offset=form.offset,
-                    count=count,
-                )
+                yield formulas.RowNorm(*common, form.offset, count, length=fold.length)
 
-    def _channel_norm(self, form: _Affine) -> Iterator[Formula]:
-        spread = _standardization(form.core)
-        if spread is not None and spread.axes == frozenset(CHANNELS):
-            yield formulas.ChannelNorm(
-                form.weight, form.bias, spread.eps, self._dtype, spread.centered
-            )
+    def _channel_norm(self, form: _Affine, gate: str | None) -> Iterator[Formula]:
+        if (fold := _fold(form.core)) is not None and fold.axes == frozenset(CHANNELS):
+            common = (form.weight, form.bias, fold.eps, self._dtype, fold.centered)
+            yield formulas.ChannelNorm(*common, gate=gate, length=fold.length)
 
     def _group_norm(self, form: _Affine, gate: str | None) -> Iterator[Formula]:
         spread = _standardization(form.core)
-        if spread is None or not spread.centered:
-            return
-        common = (form.weight, form.bias, spread.eps, self._dtype)
-        if self._trace.used_instance_norm and spread.axes == frozenset(range(2, self._rank)):
-            yield formulas.InstanceNorm(*common, gate=gate)
-        elif groups := self._groups(spread.axes):
+        if spread is not None and spread.centered and (groups := self._groups(spread.axes)):
+            common = (form.weight, form.bias, spread.eps, self._dtype)
             yield formulas.GroupNorm(*common, groups, gate=gate)
+
+    def _measuring_norm(
+        self,
+        form: _Affine,
+        gate: str | None,
+        kind: type[RunningNorm],
+        running: Running,
+    ) -> Iterator[Formula]:
+        spread = _standardization(form.core)
+        if spread is None or not spread.centered or spread.axes != kind.axes(self._rank):
+            return
+        updates, operands = self._trace.updates, self._trace.operands
+        counters = (name for name in updates if not operands[name].sample.is_floating_point())
+        counter = next((n for n in counters if updates[n] == expression(Symbol(n)) + 1), None)
+        moved = [name for name in (running.mean, running.variance) if name is not None]
+        if all(updates[name] == applied("moved", expression(Symbol(name))) for name in moved):
+            yield kind(form.weight, form.bias, spread.eps, self._dtype, running, counter, gate=gate)
+
+    def _frozen_batch_norm(self, form: _Affine, gate: str | None) -> Iterator[Formula]:
+        names = [n for n in _operands(form.core) if self._is_for_each_channel(form, n)]
+        for base, (mean, variance) in product(_atoms(form.core, Base), permutations(names, 2)):
+            eps = float(base.of.constant_term)
+            given = expression(Symbol(mean)), expression(Symbol(variance))
+            if form.core == algebra.frozen(_X, *given, eps):
+                running = Running(mean, variance, measures=False)
+                yield formulas.BatchNorm(
+                    form.weight, form.bias, eps, self._dtype, running, gate=gate
+                )
 
     def _sample_evo_norm(self, form: _Affine) -> Iterator[Formula]:
         if form.core == _X and form.weight and form.bias:

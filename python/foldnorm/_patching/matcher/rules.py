@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from foldnorm._patching import formulas
 from foldnorm._patching.matcher import algebra
 from foldnorm._patching.matcher.algebra import Expression, Unproven, applied
 from foldnorm._patching.matcher.sizes import CHANNELS, GROUP, MEMBER, Dimensions, as_expression
@@ -213,6 +214,45 @@ def _group_norm(
     return Result(_affine(x, z, (CHANNELS,), weight, bias), x.dimensions, fitted)
 
 
+def _with_running(
+    kind: type[formulas.RunningNorm], x: Value, operands: Sequence[Any], *settings: Any
+) -> Result:
+    (mean, variance, weight, bias), (measures, momentum, eps) = operands, settings
+    if not isinstance(momentum, Real):
+        raise TypeError
+    if x.dimensions != x.trace.sizes.input:
+        raise Unproven("its channels are not those of the input")
+    _check_unbroadcast(x, (CHANNELS,), mean, variance, weight, bias)
+    x.trace.sizes.broadcast((CHANNELS,), *(e.dimensions for e in (mean, variance) if e is not None))
+    if measures:
+        if x.trace.measured is not None or x.expression != x.trace.input.expression:
+            raise Unproven("it takes statistics twice, or not of its input")
+        x.trace.measured = (
+            kind,
+            formulas.Running(_moved(mean), _moved(variance), True, float(momentum)),
+        )
+        z = algebra.standardized(x.expression, kind.axes(len(x.dimensions)), eps, True)
+    else:
+        z = algebra.frozen(x.expression, mean.expression, variance.expression, eps)
+    fitted = [_fitted(each, sample_shape((CHANNELS,))) for each in (mean, variance, weight, bias)]
+    copies = [each if each is None else each.clone() for each in fitted]  # they may be written
+    result = _affine(x, z, (CHANNELS,), weight, bias)
+    return Result(result, x.dimensions, (*copies, measures, momentum, eps))
+
+
+def _moved(statistic: Value | None) -> str | None:
+    """Its name. Whatever reads it afterwards matches no formula."""
+    if statistic is None:
+        return None
+    name, trace = statistic.memory.owner, statistic.trace
+    if name is None or trace.operands.get(name) is not statistic or name in trace.updates:
+        raise Unproven("its running statistics are not tensors of its own")
+    statistic.expression = trace.updates[name] = applied("moved", statistic.expression)
+    statistic.memory.writes += 1
+    statistic.writes_seen += 1
+    return name
+
+
 def _instance_norm(
     x: Value,
     running_mean: Any = None,
@@ -223,16 +263,28 @@ def _instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Result:
-    if running_mean is not None or running_var is not None or not use_input_stats:
-        raise Unproven("it keeps running statistics")
-    if x.dimensions != x.trace.sizes.input:
-        raise Unproven("its instances are not those of the input")
-    _check_unbroadcast(x, (CHANNELS,), weight, bias)
-    x.trace.used_instance_norm = True
-    z = algebra.standardized(x.expression, _axes(x, range(2, len(x.dimensions))), eps, True)
-    shape = sample_shape((CHANNELS,))
-    fitted = (None, None, _fitted(weight, shape), _fitted(bias, shape), True, momentum, eps)
-    return Result(_affine(x, z, (CHANNELS,), weight, bias), x.dimensions, fitted)
+    operands = (running_mean, running_var, weight, bias)
+    return _with_running(formulas.InstanceNorm, x, operands, use_input_stats, momentum, eps)
+
+
+def _batch_norm(
+    x: Value,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Result:
+    operands = (running_mean, running_var, weight, bias)
+    return _with_running(formulas.BatchNorm, x, operands, training, momentum, eps)
+
+
+def _normalize(x: Value, p: Any = 2, dim: Any = 1, eps: float = 1e-12, out: Any = None) -> Result:
+    if p != 2 or out is not None or not isinstance(eps, Real):
+        raise Unproven("it normalizes by another length than the Euclidean")
+    return Result(algebra.normalized(x.expression, _axes(x, _indices(x, dim)), eps), x.dimensions)
 
 
 def _resized(x: Value, dimensions: Dimensions) -> Result:
@@ -336,6 +388,8 @@ ARITHMETIC: dict[str, Rule] = {name: _opaque(name) for name in _OPAQUE} | {
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,
     "instance_norm": _instance_norm,
+    "batch_norm": _batch_norm,
+    "normalize": _normalize,
 }
 # Their result may share its memory with their first argument, unless it has another dtype.
 VIEWS: dict[str, Rule] = dict.fromkeys(("to", "type", "type_as"), _cast) | {

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foldnorm._patching.formulas import Running, RunningNorm
 from foldnorm._patching.layouts import Layout
 from foldnorm._patching.matcher.algebra import Expression, Symbol, Unproven, expression
 from foldnorm._patching.matcher.sizes import CHANNELS, Dimensions, Sizes
@@ -56,7 +57,8 @@ class Trace:
         self.rounded_to: set[torch.dtype] = set()
         self.contiguity: dict[torch.memory_format, bool] = {}  # what was told of the input
         self.assumes_one_device = False
-        self.used_instance_norm = False  # which refuses an image of one position
+        # PyTorch's instance_norm or batch_norm, which refuse a single value, if one measured.
+        self.measured: tuple[type[RunningNorm], Running] | None = None
         small = sample_shape(self.sizes.input)
         strides = [0 if inside is None else _SAMPLE_SIZE**inside for inside in layout]
         sample = torch.ones(math.prod(small), dtype=dtype, device=sample_device)
