@@ -176,10 +176,10 @@ def test_training_gives_the_same_losses_and_statistics(last, device):
     for each in (fused, model):
         torch.manual_seed(0)
         optimizer, losses = torch.optim.SGD(each.parameters(), 0.05, momentum=0.9), []
-        for index in range(25):
+        for index in range(30):
             labels = torch.randint(5, (12 + index % 3,), device=device)
             x = torch.randn(len(labels), 4, 9, 9, device=device) + labels.view(-1, 1, 1, 1)
-            loss = F.cross_entropy(each.train(index != 20)(channels_last(x) if last else x), labels)
+            loss = F.cross_entropy(each.train(index != 12)(channels_last(x) if last else x), labels)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -65,7 +65,7 @@ FOUND = {
     ),
     "a computed weight": (lambda x, w: rms(x, w.tanh() * 2), [ROWS, VECTOR], "rms_norm"),
     "in place": (in_place, [ROWS, VECTOR], "rms_norm relu"),
-    "transposed": (lambda x: ln(x.transpose(1, 2)).transpose(1, 2), [ROWS], "layer_norm"),
+    "transposed": (lambda x: ln(x.transpose(1, 2)).transpose(1, 2), [ROWS], "layer_norm_2d"),
     "channels": (
         lambda x, w, b: by_hand(x, w[:, None, None], b[:, None, None], 1),
         [IMAGES, VECTOR, VECTOR],

@@ -50,7 +50,8 @@ def check_operands(kind, operands, gate=None, groups=2, frozen=(), arrange=None,
     """Checks the output, the running statistics, all gradients, and that no operand was written.
     `gate` is a name or a leaky ReLU's slope."""
     ours = {name: t.detach().requires_grad_(name not in frozen) for name, t in operands.items()}
-    wide = {name: widened(t).requires_grad_() for name, t in operands.items()}
+    # On the CPU, PyTorch's instance_norm has a wrong gradient for one channels-last sample.
+    wide = {name: widened(t).contiguous().requires_grad_() for name, t in operands.items()}
     x, *affine = list(ours.values())[:3]
     running = [torch.rand(x.shape[1], device=x.device) + 0.5 for _ in ("mean", "variance")]
     exact_running = [*map(widened, running)]
@@ -69,11 +70,12 @@ def check_operands(kind, operands, gate=None, groups=2, frozen=(), arrange=None,
     before = widened(incoming)
     wanted = [name for name in ours if name not in frozen]
     gradients = torch.autograd.grad(output, [ours[n] for n in wanted], incoming) if wanted else ()
-    expected = torch.autograd.grad(exact, list(wide.values()), before)
+    expected = torch.autograd.grad(exact, list(wide.values()), before.contiguous())
     expected = dict(zip(wide, expected, strict=True))
     for name, gradient in zip(wanted, gradients, strict=True):
-        # That of the input's bias is a sum of the input's, of which little or nothing is left.
-        terms = terms_like(expected["input"] if name == "input_bias" else before, gradient)
+        # That of the input's bias sums the input's too, and little or nothing is left of either.
+        terms = terms_like(before, gradient)
+        terms += terms_like(expected["input"], gradient) if name == "input_bias" else 0
         assert (gradient.dtype, gradient.shape) == (ours[name].dtype, ours[name].shape)
         assert_accurate(gradient, expected[name], f"gradient of {name}", terms)
     assert torch.equal(widened(incoming), before), "the incoming gradient was written"

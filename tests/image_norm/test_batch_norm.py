@@ -22,7 +22,7 @@ def twins(rank, device, activation=None, **options):
         for parameter in ours.parameters():
             parameter.normal_()
     exact = getattr(nn, f"BatchNorm{rank}d")(6, **options)
-    exact.load_state_dict(ours.state_dict())
+    assert not exact.load_state_dict(ours.state_dict(), strict=False).missing_keys
     assert isinstance(ours, type(exact))
     return ours.to(device), exact.to(device, torch.float64)
 

@@ -59,7 +59,7 @@ def rewrite(graph: Graph, for_inductor: bool) -> list[Finding]:
 def _finding(fusion: Fusion, path: str, owner: type | None) -> Finding:
     formula, took, is_more = fusion.formula, fusion.took, bool(fusion.took)
     if isinstance(formula, Gated) and formula.gate and formula.gate not in took:
-        took = [formula.gate, *took]  # the matcher itself took it
+        took = sorted([*took, formula.gate], key="cast".__eq__)  # the matcher itself took it
         last = nodes.module_around(fusion.output)[0]
         is_more |= not f"{last}.".startswith(f"{path}.")
     return Finding(path, owner, formula.title, tuple(took), "", is_more, fusion.was_ours)
