@@ -66,6 +66,17 @@ def _dit() -> Workload:
     )
 
 
+def _flux() -> Workload:
+    make = importlib.import_module("diffusers").FluxTransformer2DModel
+    shapes = {"hidden_states": (1, 4096, 64), "encoder_hidden_states": (1, 512, 4096)}
+    inputs = {name: torch.randn(shape, dtype=BFLOAT16) for name, shape in shapes.items()}
+    inputs |= {"pooled_projections": torch.randn(1, 768, dtype=BFLOAT16)}
+    inputs |= {"timestep": torch.randn(1, dtype=BFLOAT16)}
+    inputs |= {"img_ids": torch.randn(4096, 3), "txt_ids": torch.randn(512, 3)}
+    model = make(num_layers=2, num_single_layers=4).to(BFLOAT16).eval()
+    return Workload(model, lambda m: m(**inputs).sample)
+
+
 def _qwen3(kind: str, **options: Any) -> Any:
     transformers = importlib.import_module("transformers")
     heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
@@ -107,6 +118,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "sd_vae": partial(_image_decoder, torch.channels_last),
     "sd_vae_nchw": partial(_image_decoder, torch.contiguous_format),
     "dit": _dit,
+    "flux": _flux,
     "qwen3": _short_qwen3,
     "qwen3_deep": _deep_qwen3,
     "qwen3_decoding": _decoding,

@@ -11,6 +11,7 @@
 #include "foldnorm/floor.h"
 #include "image_norm/operators.h"
 #include "loss/operators.h"
+#include "row_norm/conditioned/operators.h"
 #include "row_norm/operators.h"
 #include "tanimoto/operators.h"
 
@@ -84,6 +85,8 @@ void move_tensor(const Tensor& source, const MaybeTensor& destination) {
 PYBIND11_MODULE(foldnorm_binding, module) {
   Entry<RowNormOp>::add_to(module, "row_norm");
   Entry<RowNormOfStreamOp>::add_to(module, "row_norm_of_stream");
+  Entry<GatedRmsNormOp>::add_to(module, "gated_rms_norm");
+  Entry<RotaryRmsNormOp>::add_to(module, "rotary_rms_norm");
   Entry<ChannelNormOp>::add_to(module, "channel_norm");
   Entry<GroupNormOp>::add_to(module, "group_norm");
   Entry<RunningNormOp>::add_to(module, "instance_norm");

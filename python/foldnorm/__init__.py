@@ -6,10 +6,12 @@ from foldnorm._patching import PatchReport, patch, unpatch
 from foldnorm.functional import (
     add_layer_norm,
     add_rms_norm,
+    gated_rms_norm,
     layer_norm,
     layer_norm_,
     pairwise_tanimoto,
     rms_norm,
+    rotary_rms_norm,
     tanimoto,
     tanimoto_sums,
 )
@@ -37,6 +39,7 @@ __all__ = [
     "fingerprints",
     "fuse",
     "fuse_in_compile",
+    "gated_rms_norm",
     "group_norm",
     "instance_norm",
     "layer_norm",
@@ -50,6 +53,7 @@ __all__ = [
     "plans",
     "rms_norm",
     "rms_norm_2d",
+    "rotary_rms_norm",
     "tanimoto",
     "tanimoto_loss",
     "tanimoto_sums",

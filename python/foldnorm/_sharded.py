@@ -1,7 +1,7 @@
 """The operators on DTensors. Each rank works on its shard, after a gather of what it must fold."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ _REDUCTION = 9  # among the arguments of `overlap_loss`
 class _Layout:
     data: dict[int, Axes]  # by argument; all other tensors are parameters
     result_shape: Sequence[int]
+    sides: dict[int, Axes] = field(default_factory=dict)  # as data, but they may be plain tensors
 
 
 def call(local_call: LocalCall, name: str, arguments: tuple[Any, ...]) -> Any:
@@ -77,7 +78,7 @@ def _call_on_shards(
     def local(index: int, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
             tensor = DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
-        axes = list(layout.data.get(index, ()))
+        axes = list((layout.data | layout.sides).get(index, ()))
         placements: list[Placement] = [
             Shard(axes.index(axis)) if axis is not None and axis in axes else Replicate()
             for axis in split
@@ -112,10 +113,10 @@ def _split_axis(arguments: tuple[Any, ...], layout: _Layout, mesh_dim: int) -> i
 
 
 def _strides_like(result: Tensor, shape: torch.Size) -> tuple[int, ...]:
-    """Results are contiguous or channels-last."""
+    """Results are dense, in some order of their dimensions."""
     order = list(range(len(shape)))
     if not result.is_contiguous():
-        order = [0, *order[2:], 1]
+        order.sort(key=lambda dim: -result.stride()[dim])
     strides, step = [0] * len(shape), 1
     for dim in reversed(order):
         strides[dim] = step
@@ -135,9 +136,23 @@ def _broadcast(tensor: Tensor, shape: Sequence[int], axes: Axes) -> Axes:
     ]
 
 
-def _rows(x: Tensor, residual: Tensor | None, shape: Sequence[int], *_: Any) -> _Layout:
-    axes = _along(x, range(x.dim() - len(shape)))
-    return _Layout({0: axes} if residual is None else {0: axes, 1: axes}, x.shape)
+def _along_rows(arguments: Sequence[Any], row_dims: int, data: Sequence[int]) -> _Layout:
+    """Every other tensor broadcasts against the first."""
+    x = arguments[0]
+    axes = _along(x, range(x.dim() - row_dims))
+    tensors = {i: each for i, each in enumerate(arguments) if isinstance(each, Tensor)}
+    sides = {
+        i: _broadcast(each, x.shape, axes) for i, each in tensors.items() if each.dim() <= x.dim()
+    }
+    return _Layout({i: axes for i in data if i in tensors}, x.shape, sides)
+
+
+def _rows(*arguments: Any) -> _Layout:
+    return _along_rows(arguments, len(arguments[2]), (0, 1))
+
+
+def _rotated_rows(*arguments: Any) -> _Layout:
+    return _along_rows(arguments, 1, (0,))
 
 
 def _channels(x: Tensor, *_: Any) -> _Layout:
@@ -233,6 +248,8 @@ def _loss(x: Tensor, target: Tensor, *options: Any) -> _Layout:
 
 _LAYOUTS: dict[str, Callable[..., _Layout]] = {
     "row_norm": _rows,
+    "gated_rms_norm": _rows,
+    "rotary_rms_norm": _rotated_rows,
     "channel_norm": _channels,
     "group_norm": _groups,
     "batch_norm": _batch,

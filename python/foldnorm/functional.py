@@ -1,4 +1,4 @@
-"""The operators as functions."""
+"""The similarities and the norms over the last dimensions, as functions."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -75,18 +75,21 @@ def layer_norm(
     eps: float = 1e-5,
     *,
     weight_offset: float = 0.0,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     activation: Activation = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.layer_norm`, with a scale of `weight_offset + weight`.
+    """`activation(n * (1 + scale) + shift)`, where `n` is `torch.nn.functional.layer_norm` with a
+    weight of `weight_offset + weight`.
 
-    `activation` follows it, as in `group_norm`.
+    `scale` and `shift` end in `normalized_shape`, and broadcast against the input. `weight` and
+    `bias` may have the input's last leading dimensions too, as for each head. `activation` is as in
+    `group_norm`.
     """
-    shape = _as_sequence(normalized_shape)
     fused, after = (None, None) if activation is None else split(activation)
-    output: Tensor = call(
-        "row_norm", input, None, shape, weight, bias, eps, True, weight_offset, out_dtype, fused
-    )[0]
+    norm = (input, None, _as_sequence(normalized_shape), weight, bias, eps, True, weight_offset)
+    output: Tensor = call("row_norm", *norm, out_dtype, fused, None, scale, shift)[0]
     return output if after is None else after(output)
 
 
@@ -109,19 +112,18 @@ def rms_norm(
     eps: float | None = None,
     *,
     weight_offset: float = 0.0,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     activation: Activation = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.rms_norm`, with a scale of `weight_offset + weight`.
+    """`torch.nn.functional.rms_norm`, with the options of `layer_norm`.
 
-    `eps=None` means float32's epsilon, or float64's for float64 input. `activation` follows the
-    norm, as in `group_norm`.
+    `eps=None` means float32's epsilon, or float64's for float64 input.
     """
-    shape = _as_sequence(normalized_shape)
     fused, after = (None, None) if activation is None else split(activation)
-    output: Tensor = call(
-        "row_norm", input, None, shape, weight, None, eps, False, weight_offset, out_dtype, fused
-    )[0]
+    norm = (input, None, _as_sequence(normalized_shape), weight, None, eps, False, weight_offset)
+    output: Tensor = call("row_norm", *norm, out_dtype, fused, None, scale, shift)[0]
     return output if after is None else after(output)
 
 
@@ -134,25 +136,18 @@ def add_layer_norm(
     eps: float = 1e-5,
     *,
     weight_offset: float = 0.0,
+    gate: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns `(layer_norm(total), total)` for `total = input + residual`.
+    """Returns `(layer_norm(total), total)` for `total = residual + gate * input`.
 
-    `total` has the residual's dtype. The first result has the input's, or `out_dtype`.
+    `gate` broadcasts as `scale` does. `total` has the residual's dtype. The first result has the
+    input's, or `out_dtype`.
     """
-    shape = _as_sequence(normalized_shape)
-    results = call(
-        "row_norm",
-        input,
-        _needed(residual),
-        shape,
-        weight,
-        bias,
-        eps,
-        True,
-        weight_offset,
-        out_dtype,
-    )
+    norm = (input, _needed(residual), _as_sequence(normalized_shape), weight, bias, eps, True)
+    results = call("row_norm", *norm, weight_offset, out_dtype, None, None, scale, shift, gate)
     return results[0], results[1]
 
 
@@ -164,25 +159,14 @@ def add_rms_norm(
     eps: float | None = None,
     *,
     weight_offset: float = 0.0,
+    gate: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns `(rms_norm(total), total)` for `total = input + residual`.
-
-    `total` has the residual's dtype. The first result has the input's, or `out_dtype`.
-    """
-    shape = _as_sequence(normalized_shape)
-    results = call(
-        "row_norm",
-        input,
-        _needed(residual),
-        shape,
-        weight,
-        None,
-        eps,
-        False,
-        weight_offset,
-        out_dtype,
-    )
+    """`add_layer_norm`, with `rms_norm` for its norm."""
+    norm = (input, _needed(residual), _as_sequence(normalized_shape), weight, None, eps, False)
+    results = call("row_norm", *norm, weight_offset, out_dtype, None, None, scale, shift, gate)
     return results[0], results[1]
 
 
@@ -190,3 +174,49 @@ def _needed(residual: Tensor | None) -> Tensor:
     if residual is None:
         raise TypeError("foldnorm: residual must be a tensor, got None")
     return residual
+
+
+def gated_rms_norm(
+    input: Tensor,
+    gate: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    activation: str = "silu",
+    norm_before_gate: bool = True,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`rms_norm(input) * activation(gate)`, or else `rms_norm(input * activation(gate))`.
+
+    `gate` has the input's shape, and `activation` is "silu" or "sigmoid".
+    """
+    norm = (input, gate, _as_sequence(normalized_shape), weight, eps)
+    output: Tensor = call(
+        "gated_rms_norm", *norm, activation, norm_before_gate, weight_offset, out_dtype
+    )
+    return output
+
+
+def rotary_rms_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float | None = None,
+    *,
+    interleaved: bool = False,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`n * cos + rotate(n) * sin`, where `n` is `rms_norm` over the last dimension.
+
+    `rotate` maps halves (a, b) to (-b, a), or neighbouring pairs if `interleaved`. The tables
+    broadcast against the input. If they are narrower, only that many leading elements rotate. The
+    result's dimensions lie in memory in the order of the input's.
+    """
+    output: Tensor = call(
+        "rotary_rms_norm", input, weight, cos, sin, eps, interleaved, weight_offset, out_dtype
+    )
+    return output

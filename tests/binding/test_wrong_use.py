@@ -28,7 +28,7 @@ MISTAKES = [
         lambda x: layer_norm(x, 8, x[0, :5]),
         r"weight has shape \[5\], but must have normalized_shape, \[8\]",
     ),
-    (lambda x: layer_norm(x, 8, None, x), r"bias has shape \[4, 8\]"),
+    (lambda x: layer_norm(x, 8, None, x[:3]), r"bias has shape \[3, 8\]"),
     (
         lambda x: layer_norm(x.long(), 8),
         "input must be float32, float16, bfloat16 or float64, got Long",

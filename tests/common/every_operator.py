@@ -47,6 +47,26 @@ OPERATORS = {
         lambda m, x, y: foldnorm.layer_norm(x, 8, m.weight, m.bias, activation="gelu") * y,
         lambda: nn.LayerNorm(8),
     ),
+    "add_layer_norm with sides": _of_two(
+        lambda m, x, y: torch.mul(
+            *foldnorm.add_layer_norm(
+                *(x, y, 8, m.weight, m.bias), gate=y[:, :1, :1], scale=x[:, :1, :1], shift=m.bias
+            )
+        ),
+        lambda: nn.LayerNorm(8),
+    ),
+    "gated_rms_norm": _of_two(
+        lambda m, x, y: foldnorm.gated_rms_norm(x, y, 8, m.weight), lambda: nn.RMSNorm(8)
+    ),
+    "rotary_rms_norm": _of_two(
+        lambda m, x, y: (
+            y
+            * foldnorm.rotary_rms_norm(
+                x.transpose(1, 2), m.weight, *torch.linspace(-1, 1, 8, device=x.device).chunk(2)
+            ).transpose(1, 2)
+        ),
+        lambda: nn.RMSNorm(8),
+    ),
     "LayerNorm2d": _of_one(lambda: nn.LayerNorm2d(8)),
     "RMSNorm2d": _of_one(lambda: nn.RMSNorm2d(8)),
     "GroupNorm": _of_one(lambda: nn.GroupNorm(2, 8, activation="silu")),

@@ -17,6 +17,7 @@ from image_norm.neighbours import KINDS, SIDES, check_operands, make_operands
 from image_norm.oracle import FORMULAS, check_module, make_image, make_module
 from loss.oracle import LOSSES, check_dice_ce, check_loss, logits_and_labels, one_hot
 from row_norm.oracle import check_norm
+from row_norm.sides import FORMS, check_sides
 from tanimoto.oracle import check_sums, check_tanimoto, related_pair
 
 CARDS = {
@@ -83,6 +84,33 @@ def row_norm(draw):
         out_dtype=draw.dtype(),
         activation=draw.choice([None, None, None, *GATES]),
     )
+
+
+def row_sides(draw):
+    form = draw.choice(list(FORMS))
+    width = draw.size(512 if form == "rotary" else min(draw.elements, 65536), least=8)
+    samples, heads = draw.size(6), draw.size(4)
+    shape = (samples, max(draw.elements // width // samples // heads, 1), heads, width)
+
+    def side(width=width):
+        return draw.operand(*(draw.choice([1, size]) for size in shape[:-1]), width)
+
+    operands, options = {"x": draw.operand(*shape)}, {"out_dtype": draw.dtype()}
+    if draw.random() < 0.8:
+        operands["weight"] = draw.operand(*shape[draw.choice([2, 3, 3]) :])
+    if form == "gated":
+        operands["gate"], options["norm_before_gate"] = draw.operand(*shape), draw.random() < 0.5
+    elif form == "rotary":
+        rotated = draw.choice([width, draw.size(width, least=2)]) // 2 * 2
+        operands |= {"cos": side(rotated), "sin": side(rotated)}
+        options["interleaved"] = draw.random() < 0.5
+    else:
+        operands |= {name: side() for name in ("scale", "shift") if draw.random() < 0.8}
+        if form.startswith("add"):
+            operands |= {"residual": draw.operand(*shape), "gate": side()}
+        else:
+            options["activation"] = draw.choice([None, None, *GATES])
+    check_sides(form, operands, draw.frozen("x", "weight", "scale"), draw.placed, **options)
 
 
 def image_and_groups(draw):
@@ -162,7 +190,9 @@ def loss(draw):
 
 @pytest.mark.parametrize("batch", range(4))
 @pytest.mark.parametrize(
-    "family", [row_norm, image_norm, image_neighbours, tanimoto, loss], ids=lambda f: f.__name__
+    "family",
+    [row_norm, row_sides, image_norm, image_neighbours, tanimoto, loss],
+    ids=lambda f: f.__name__,
 )
 def test_every_element_is_right(family, batch, device):
     for index in range(25):

@@ -44,6 +44,12 @@ TRANSFORMERS = {
         "num_hidden_layers": 2,
         "use_cache": False,
     },
+    "mamba2": {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 2, "use_cache": False}
+    | {"num_heads": 8, "head_dim": 8, "n_groups": 1, "state_size": 4, "chunk_size": 4},
+    "qwen3_next": DECODER
+    | {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
+    | {f"linear_{side}_head_dim": 8 for side in ("key", "value")}
+    | {f"linear_num_{side}_heads": 2 for side in ("key", "value")},
     "t5": PAIRED | {"d_ff": 48, "num_layers": 2, "num_heads": 4},
     "bart": PAIRED | HALVES,
 }
@@ -226,7 +232,7 @@ def test_architecture(name, device):
     for path, module in model.named_modules():
         if "norm" in type(module).__name__.lower():
             assert any(each == path or each.startswith(f"{path}.") for each in named), path
-    assert all(each.reason for each in report.left)
+    assert not report.left
 
     fused, wide = fused_twin(model), copy.deepcopy(model).double()
     with foldnorm.plans.watch() as plans:

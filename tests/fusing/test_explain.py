@@ -32,12 +32,12 @@ def test_every_norm_is_named(device):
     assert fused == {
         **{f"blocks.{i}.norm1": ("layer_norm", ("residual's gradient",) * i) for i in (0, 1)},
         **{f"blocks.{i}.norm2": ("layer_norm", ("add",)) for i in (0, 1)},
+        "batch": ("batch_norm", ()),
+        "running": ("instance_norm", ()),
         "ours": ("nn.RMSNorm", ()),
     }
     reasons = {each.module: each.reason for each in report.left}
-    assert reasons.keys() == {"", "batch", "local", "running", "unused"}
-    assert "BatchNorm" in reasons["batch"]
-    assert "running statistics" in reasons["running"]
+    assert reasons.keys() == {"", "local", "unused"}
     assert "not called" in reasons["unused"]
 
 
@@ -116,10 +116,11 @@ def test_a_wrong_choice_patches_nothing():
 
 
 def test_patch_names_what_it_leaves_on_few_lines():
-    report = foldnorm.patch(nn.Sequential(*(nn.BatchNorm2d(3) for _ in range(50))))
+    report = foldnorm.patch(nn.Sequential(*(nn.SyncBatchNorm(3) for _ in range(50))))
     assert len(report.skipped) == 50
     assert str(report).splitlines()[1:] == [
-        "  0, 1, 2 and 47 more: foldnorm has no kernel for BatchNorm"
+        "  0, 1, 2 and 47 more: a SyncBatchNorm takes its statistics across ranks, and is left to "
+        "PyTorch"
     ]
 
 

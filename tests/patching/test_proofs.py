@@ -74,9 +74,11 @@ SPELLINGS = {
     "centered": (lambda m, x: m.weight * rms(centered(x), m.eps), 12, ROWS),
     "flattened": (lambda m, x: llama(m, x.reshape(-1, x.size(-1))).view(x.shape), 12, ROWS),
     "with a check": (checking, 12, ROWS),
+    "with an activation": (lambda m, x: llama(m, x).relu(), 12, ROWS),
     "moments of channels": (with_moments, 12, IMAGE),
     "groups": (in_groups, 12, IMAGE),
     "a weight of (1, 1, C)": (llama, (1, 1, 12), ROWS),
+    "a weight for each head": (llama, (5, 12), ROWS),
     "a weight of (C, 1, 1)": (lambda m, x: m.weight * rms(x, m.eps, 1), (12, 1, 1), IMAGE),
     "a weight of (1, C, 1, 1)": (lambda m, x: m.weight * rms(x, m.eps, 1), (1, 12, 1, 1), IMAGE),
 }
@@ -91,7 +93,7 @@ def test_any_spelling_runs_on_the_kernels(formula, weight, shape, device):
 
 
 @pytest.mark.parametrize(
-    ("weight", "shape"), [((1, 1, 12), (5, 12)), ((12,), (5, 1)), ((1,), ROWS), ((5, 12), ROWS)]
+    ("weight", "shape"), [((1, 1, 12), (5, 12)), ((12,), (5, 1)), ((1,), ROWS), ((5, 1), ROWS)]
 )
 def test_broadcasting_that_no_kernel_does_is_kept(weight, shape, device):
     module, twin = (Custom(llama).to(device) for _ in range(2))
@@ -156,7 +158,7 @@ DIFFERING = {
         m.weight * (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + m.eps).sqrt()
     ),
     "eps outside": lambda m, x: m.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + m.eps),
-    "an activation": lambda m, x: llama(m, x).relu(),
+    "another activation": lambda m, x: llama(m, x).sigmoid(),
     "a clamp": lambda m, x: llama(m, x.clamp(-100, 100)),
     "a squared weight": lambda m, x: m.weight * llama(m, x),
     "another dimension": lambda m, x: m.weight * rms(x, m.eps, 0),
@@ -278,8 +280,8 @@ def test_each_module_that_cannot_be_patched_has_its_reason():
             "inner": NormWithChild(),
             "on the instance": nn.LayerNorm(4),
             "parametrizations": nn.LayerNorm(4),
-            "BatchNorm": nn.BatchNorm1d(4),
-            "running statistics": nn.InstanceNorm1d(4, track_running_stats=True),
+            "across ranks": nn.SyncBatchNorm(4),
+            "values in a tensor": nn.BatchNorm1d(4, momentum=None),
             "already": foldnorm.nn.LayerNorm(4),
         }
     )

@@ -20,6 +20,7 @@ from common.forcing import (
 )
 from common.oracle import assert_accurate, padded, shifted
 from row_norm.oracle import check_norm, check_rows, exact_norm, make_parameters, our_norm
+from row_norm.sides import FORMS, check_sides, usual_operands
 from tanimoto.oracle import check_tanimoto, related_pair
 
 pytestmark = pytest.mark.cuda
@@ -384,3 +385,19 @@ def test_an_impossible_plan_is_refused(forced):
     x = torch.ones(2, 64, dtype=torch.float16, device="cuda")
     with foldnorm.plans.watch(forced), pytest.raises(RuntimeError, match="plan"):
         foldnorm.layer_norm(x, 64, x[0], x[1])
+
+
+@pytest.mark.parametrize(
+    ("form", "width", "words"),
+    [
+        *itertools.product(FORMS, [256], ["scalar=1", "hopper=0 row_blocks=1"]),
+        *itertools.product(FORMS, [64], ["packs=2 teams=32 row_blocks=2"]),
+        *itertools.product(
+            sorted(FORMS.keys() - {"rotary"}), [1160], ["threads=32 packs=2 teams=3"]
+        ),
+    ],
+)
+def test_rows_with_sides(form, width, words, dtype):
+    with foldnorm.plans.watch(words, words) as plans:
+        check_sides(form, usual_operands(form, (3, 70, width), "cuda", dtype))
+    assert_all_followed(plans, "conditioned", *(["pack=1"] if "scalar" in words else []))

@@ -1,23 +1,18 @@
 // The row norms as users call them: checks, defaults, and the choice of kernel or composite form.
 #include <torch/library.h>
 
-#include "common/norm_checks.h"
 #include "foldnorm/row_norm.h"
+#include "row_norm/checks.h"
 #include "row_norm/composite.h"
+#include "row_norm/conditioned/operators.h"
 
 namespace foldnorm::binding {
 namespace {
 
 void check_row_norm(const Tensor& input, const MaybeTensor& residual, c10::SymIntArrayRef shape,
                     const MaybeTensor& weight, const MaybeTensor& bias) {
-  check_norm_operand("input", input);
-  TORCH_CHECK(!shape.empty(),
-              "foldnorm: normalized_shape is empty, but needs at least one dimension");
-  const auto sizes = input.sym_sizes();
-  TORCH_CHECK(
-      sizes.size() >= shape.size() && same_shape(sizes.slice(sizes.size() - shape.size()), shape),
-      "foldnorm: input has shape ", sizes, ", but must end in normalized_shape, ", shape);
-  check_companion("residual", residual, input, "the input's shape", sizes);
+  check_normalized_shape(input, shape);
+  check_companion("residual", residual, input, "the input's shape", input.sym_sizes());
   check_companion("weight", weight, input, "normalized_shape", shape);
   check_companion("bias", bias, input, "normalized_shape", shape);
 }
@@ -36,14 +31,9 @@ Tensors normalize_rows(const Tensor& input, const MaybeTensor& residual, const M
                        MaybeDType out_dtype) {
   // PyTorch's `normalize` divides by a length that autocast has widened.
   const bool has_length = settings.epilogue.length != 0;
-  const at::ScalarType dtype =
-      checked_out_dtype(out_dtype, input,
-                        has_length || (settings.centered ? autocast_widens("layer_norm")
-                                                         : autocast_widens("rms_norm")));
-  if (has_length) eps = 0;
-  settings.eps = eps.value_or(working_dtype(present(residual) ? *residual : input) == at::kDouble
-                                  ? std::numeric_limits<double>::epsilon()
-                                  : std::numeric_limits<float>::epsilon());
+  const at::ScalarType dtype = has_length ? checked_out_dtype(out_dtype, input, true)
+                                          : row_norm_dtype(out_dtype, input, settings.centered);
+  settings.eps = has_length ? 0 : eps_or_default(eps, present(residual) ? *residual : input);
   if (!has_kernels(dtype) || !kernels_serve(input, residual, weight, bias)) {
     return composite_row_norm(input, residual, weight, bias, settings, dtype);
   }
@@ -56,7 +46,22 @@ Tensors normalize_rows(const Tensor& input, const MaybeTensor& residual, const M
 Tensors row_norm(const Tensor& input, const MaybeTensor& residual, c10::SymIntArrayRef shape,
                  const MaybeTensor& weight, const MaybeTensor& bias, std::optional<double> eps,
                  bool centered, double weight_offset, MaybeDType out_dtype, MaybeName activation,
-                 std::optional<double> length) {
+                 std::optional<double> length, const MaybeTensor& scale, const MaybeTensor& shift,
+                 const MaybeTensor& gate) {
+  const auto has_leading = [&](const MaybeTensor& each) {
+    return present(each) && each->dim() > std::ssize(shape);
+  };
+  if (present(scale) || present(shift) || present(gate) || has_leading(weight) ||
+      has_leading(bias)) {
+    check_row_norm(input, residual, shape, {}, {});
+    TORCH_CHECK(!length, "foldnorm: a norm with a length takes no sides");
+    TORCH_CHECK(present(residual) || !present(gate), "foldnorm: a gate needs a residual");
+    return condition_rows({input, residual, weight, bias, scale, shift, gate}, shape,
+                          {.centered = centered,
+                           .activation = gate_named(activation),
+                           .weight_offset = weight_offset},
+                          eps, out_dtype);
+  }
   check_row_norm(input, residual, shape, weight, bias);
   return normalize_rows(input, residual, weight, bias,
                         {.dims = std::ssize(shape),
@@ -122,7 +127,7 @@ bool overlaps_itself(const Tensor& tensor) {
 void layer_norm_by_copy(Tensor& input, c10::SymIntArrayRef shape, const MaybeTensor& weight,
                         const MaybeTensor& bias, double eps) {
   input.copy_(row_norm(input, std::nullopt, shape, weight, bias, eps, true, 0, input.scalar_type(),
-                       {}, {})[0]);
+                       {}, {}, {}, {}, {})[0]);
 }
 
 void layer_norm_in_place(Tensor& input, c10::SymIntArrayRef shape, const MaybeTensor& weight,
@@ -186,7 +191,8 @@ TORCH_LIBRARY_FRAGMENT(foldnorm, library) {
       library,
       "row_norm(Tensor input, Tensor? residual, SymInt[] normalized_shape, Tensor? weight, "
       "Tensor? bias, float? eps, bool centered, float weight_offset, ScalarType? out_dtype, "
-      "str? activation=None, float? length=None) -> Tensor[]");
+      "str? activation=None, float? length=None, Tensor? scale=None, "
+      "Tensor? shift=None, Tensor? gate=None) -> Tensor[]");
   define_operator(
       library,
       "row_norm_of_stream(Tensor(a -> *) input, SymInt[] normalized_shape, Tensor? weight, Tensor? "

@@ -11,7 +11,8 @@ using RowNormOp = Tensors(const Tensor& input, const MaybeTensor& residual,
                           c10::SymIntArrayRef normalized_shape, const MaybeTensor& weight,
                           const MaybeTensor& bias, std::optional<double> eps, bool centered,
                           double weight_offset, MaybeDType out_dtype, MaybeName activation,
-                          std::optional<double> length);
+                          std::optional<double> length, const MaybeTensor& scale,
+                          const MaybeTensor& shift, const MaybeTensor& gate);
 
 // Gives the output and then a view of the input. A residual stream that goes on from that view has
 // its gradient added in the norm's own backward pass, and not in a pass of autograd's.

@@ -73,8 +73,7 @@ class Call:
         return self.run.guards.constant(value) if isinstance(value, torch.dtype) else repr(value)
 
     def _operands(self) -> list[str]:
-        run, rank = self.run, len(self.order)
-        features, shape = self.formula.features(rank), self._features()
+        run, shape = self.run, self._features()
 
         def operand(name: str | None) -> str:
             if name is None:
@@ -86,7 +85,8 @@ class Call:
 
         found = [operand(name) for name in self.formula.operands()]
         if isinstance(self.formula, formulas.RowNorm):
-            found.append(f"{INPUT}.shape[{features.start}:]" if None in shape else str(shape))
+            count = self.formula.count
+            found.append(f"{INPUT}.shape[{-count}:]" if None in shape else str(shape[-count:]))
         return found
 
     def _assumptions(self) -> list[str]:

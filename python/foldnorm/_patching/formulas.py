@@ -63,9 +63,15 @@ class Folded(Gated):
 class RowNorm(Folded):
     weight_offset: float
     count: int  # of normalized dimensions
+    leading: int = field(default=0, kw_only=True)  # before those, along which its operands lie too
+    SIDES = ("scale", "shift", "gate")  # which may follow its operator's arguments
 
     def features(self, rank: int) -> range:
-        return range(rank - self.count, rank)
+        return range(rank - self.count - self.leading, rank)
+
+    @property
+    def is_plain_rms(self) -> bool:
+        return not (self.centered or self.bias or self.gate or self.length)
 
     def operator(self, x: Any, *operands: Any, residual: Any = None) -> tuple[Any, ...]:
         """The normalized shape comes after the operands."""
@@ -78,6 +84,38 @@ class RowNorm(Folded):
         weight, bias, shape = operands
         settings = (self.eps, self.centered, self.weight_offset, self.dtype)
         return "row_norm_of_stream", x, shape, weight, bias, *settings
+
+
+@dataclass(frozen=True)
+class RmsNormWith(Formula):
+    """An operator of its own, whose operands are those of `norm` and then its sides."""
+
+    norm: RowNorm
+    title = "rms_norm"
+
+    def features(self, rank: int) -> range:
+        return self.norm.features(rank)
+
+
+@dataclass(frozen=True)
+class GatedNorm(RmsNormWith):
+    opening: str
+    is_after: bool  # the gate, after the norm
+
+    def operator(self, x: Any, *operands: Any) -> tuple[Any, ...]:
+        weight, _, shape, gate = operands
+        settings = (self.eps, self.opening, self.is_after, self.norm.weight_offset, self.dtype)
+        return "gated_rms_norm", x, gate, shape, weight, *settings
+
+
+@dataclass(frozen=True)
+class RotaryNorm(RmsNormWith):
+    interleaved: bool
+
+    def operator(self, x: Any, *operands: Any) -> tuple[Any, ...]:
+        weight, _, _, cos, sin = operands
+        settings = (self.eps, self.interleaved, self.norm.weight_offset, self.dtype)
+        return "rotary_rms_norm", x, weight, cos, sin, *settings
 
 
 @dataclass(frozen=True)
@@ -215,6 +253,8 @@ def beats_inductor(formula: Formula | Similarity, width: int) -> bool:
 
     Inductor keeps a short aligned row in registers, as the kernels do, and adds the neighbours.
     """
+    if isinstance(formula, RmsNormWith) or (isinstance(formula, RowNorm) and formula.leading):
+        return False
     if isinstance(formula, RowNorm):
         return width > _WIDEST_INDUCTOR_ROW or (width > _WIDEST_RAGGED_ROW and width % 8 != 0)
     if isinstance(formula, BatchNorm):  # frozen, it is one more step in a kernel of Inductor's

@@ -63,7 +63,8 @@ def as_the_original(
     contiguous, last = tuple(range(rank)), channels_last(rank)
     if isinstance(formula, formulas.RowNorm):
         own: Order | None = contiguous
-        if wanted[-formula.count :] == contiguous[-formula.count :]:  # the rows stay whole
+        first = formula.features(rank).start
+        if wanted[first:] == contiguous[first:]:  # the rows stay whole
             return _permuted(apply(_permuted(x, wanted)), inverse(wanted))
     else:
         if isinstance(formula, formulas.ChannelNorm) and (given, wanted) == (contiguous, last):

@@ -6,6 +6,18 @@
 
 namespace foldnorm::cpu::FOLDNORM_ISA {
 
+template <class Math, class AnyRow>
+FOLDNORM_INLINE typename Math::Statistic fold_row(const AnyRow& x, Range columns) {
+  if constexpr (Math::kCentered) {
+    return moments_of_columns(x, columns);
+  } else {
+    return sum_columns<1>(columns, [&]<class V>(Sums<1, V>& sums, std::int64_t i) FOLDNORM_LAMBDA {
+      const V value = x.template get<V>(i);
+      sums.value[0] += value * value;
+    });
+  }
+}
+
 // kUsual promises a module's own parameters, no residual and plain strides. Testing for those
 // takes up to a quarter of a short row's time.
 template <class Math, class DTypes, bool kUsual>
@@ -28,16 +40,7 @@ struct RowNormForwardOp {
         sum.set(i, Math::Prologue::total(input.template get<V>(i), residual.template get<V>(i)));
       });
     }
-    const auto x = normalized(row);
-    if constexpr (Math::kCentered) {
-      return moments_of_columns(x, columns);
-    } else {
-      return sum_columns<1>(columns,
-                            [&]<class V>(Sums<1, V>& sums, std::int64_t i) FOLDNORM_LAMBDA {
-                              const V value = x.template get<V>(i);
-                              sums.value[0] += value * value;
-                            });
-    }
+    return fold_row<Math>(normalized(row), columns);
   }
 
   FOLDNORM_INLINE void map(std::int64_t row, Range columns,

@@ -11,7 +11,7 @@ from foldnorm import _binding
 from foldnorm._fusing.rewriter import effects, nodes
 from foldnorm._fusing.rewriter.fusion import Fusion
 from foldnorm._patching import formulas, layouts
-from foldnorm._patching.formulas import Formula, RowNorm, Similarity
+from foldnorm._patching.formulas import Formula, RmsNormWith, RowNorm, Similarity
 
 _MAY_BE_VIEWS = ("view", "view_as", "reshape", "reshape_as", "flatten", "contiguous")
 _READ_STRIDES = ("as_strided", "view_as_complex", "stride", "is_contiguous")
@@ -27,9 +27,7 @@ def replace(fusion: Fusion, is_for_inductor: bool) -> None:
         else:
             result = writer.norm(fusion.formula)
     _hand_over(output, result, list(output.users))
-    for node in filter(nodes.is_tensor, fusion.inner_steps()):
-        if nodes.shape(node) == nodes.shape(fusion.input):
-            nodes.ask_sizes_of(fusion.input, node)
+    _answer_sizes(fusion)
     _erase(fusion.replaced)
 
 
@@ -37,6 +35,15 @@ def _hand_over(old: Node, new: Proxy, users: list[Node]) -> None:
     new.node.meta = old.meta | new.node.meta
     for user in users:
         user.replace_input_with(old, new.node)
+
+
+def _answer_sizes(fusion: Fusion) -> None:
+    """A step would stay in the graph, and be computed, only to be asked for its shape."""
+    for node in filter(nodes.is_tensor, sorted(fusion.inner_steps())):
+        if nodes.shape(node) == nodes.shape(fusion.input):
+            nodes.ask_sizes_of(fusion.input, node)
+        elif fusion.moves and nodes.shape(node) == nodes.shape(fusion.moves[-1]):
+            nodes.ask_sizes_of(fusion.moves[-1], node)
 
 
 def _erase(replaced: set[Node]) -> None:
@@ -89,6 +96,14 @@ class _Writer:
     def norm(self, formula: Formula) -> Any:
         fusion = self._fusion
         x, operands = self._proxy(fusion.input), self._operands(formula)
+        if isinstance(formula, RmsNormWith):
+            if fusion.moves:
+                fusion.moves[0].update_arg(0, fusion.input)
+                x = self._proxy(fusion.moves[-1])
+            sides = map(self._proxy, fusion.sides.values())
+            return self._in_order(self._call(*formula.operator(x, *operands, *sides)))
+        if isinstance(formula, RowNorm) and fusion.sides and not fusion.total:
+            return self._in_order(self._call(*formula.operator(x, *operands), *self._sides())[0])
         if isinstance(formula, RowNorm) and (fusion.total or fusion.stream):
             return self._norm_with_sum(formula, x, operands)
         given, dtype = nodes.order(fusion.input), nodes.example(fusion.input).dtype
@@ -97,14 +112,24 @@ class _Writer:
             if isinstance(formula, formulas.EvoNorm) and formula.dtype != dtype:
                 widened = x.to(torch.promote_types(dtype, formula.dtype))
                 return self._call(*formula.operator(widened, *operands)).to(formula.dtype)
-            result = self._call(*formula.operator(x, *operands), *self._image_sides())
+            result = self._call(*formula.operator(x, *operands), *self._sides())
             return result[0] if isinstance(formula, RowNorm) else result
 
         if layouts.keeps_channels_last(formula, given) and given != self._order:
             given = given if _allow_other_layout(fusion.output) else None
         return layouts.as_the_original(formula, apply, x, given, self._order)
 
-    def _image_sides(self) -> list[Any]:
+    def _in_order(self, result: Any) -> Any:
+        """It nearly always is, and asking again would take three calls."""
+        fusion = self._fusion
+        own = tuple(range(len(self._order)))
+        if isinstance(fusion.formula, formulas.RotaryNorm):
+            own = nodes.order((fusion.moves or [fusion.input])[-1]) or ()
+            is_usual = nodes.order(fusion.input) is not None and own[-1:] == (len(own) - 1,)
+            own = own if is_usual and not fusion.formula.norm.leading else ()
+        return result if own == self._order else layouts.laid_out(result, self._order)
+
+    def _sides(self) -> list[Any]:
         fusion = self._fusion
         found = {name: self._proxy(node) for name, node in fusion.sides.items()}
         if "factor" in found:
@@ -116,7 +141,7 @@ class _Writer:
                 ones = [1] * (nodes.example(convolution).dim() - 2)
                 bias = found["input_bias"] + bias.view(-1, *ones)
             found["input_bias"] = bias
-        listed = [found.get(name) for name in formulas.ImageNorm.SIDES]
+        listed = [found.get(name) for name in getattr(fusion.formula, "SIDES", ())]
         while listed and listed[-1] is None:
             listed.pop()
         return listed
@@ -128,7 +153,7 @@ class _Writer:
             _hand_over(fusion.input, results[1], fusion.stream)
             return results[0]
         residual = self._proxy(fusion.second)
-        results = self._call(*formula.operator(x, *operands, residual=residual))
+        results = self._call(*formula.operator(x, *operands, residual=residual), *self._sides())
         for user in [each for each in fusion.total.users if nodes.is_size(each)]:
             user.replace_input_with(fusion.total, fusion.input)
         users = [each for each in fusion.total.users if each not in fusion.replaced]
@@ -148,7 +173,8 @@ class _Writer:
             return self._proxy(node) if fits else self._proxy(node).reshape(shape)
 
         found = [operand(name) for name in formula.operands()]
-        return [*found, shape] if isinstance(formula, RowNorm) else found
+        rows = formula.norm if isinstance(formula, RmsNormWith) else formula
+        return [*found, shape[-rows.count :]] if isinstance(rows, RowNorm) else found
 
 
 def _allow_other_layout(output: Node) -> bool:

@@ -24,6 +24,7 @@ class Fusion:
     # By the operator's names for them. A "factor" is a scale with its 1 added.
     sides: dict[str, Node] = field(default_factory=dict)
     convolution: Node | None = None  # whose bias the operator adds
+    moves: list[Node] = field(default_factory=list)  # of the result's rows, made on the input's
     took: list[str] = field(default_factory=list)
 
     def joins(self, *more: Node) -> bool:

@@ -7,10 +7,17 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from foldnorm._fusing.rewriter import effects, nodes, sides
+from foldnorm._fusing.rewriter import effects, gates, nodes, rotary, sides
 from foldnorm._fusing.rewriter.fusion import Fusion
 from foldnorm._patching import formulas
-from foldnorm._patching.formulas import BatchNorm, Gated, ImageNorm, RowNorm
+from foldnorm._patching.formulas import (
+    BatchNorm,
+    Gated,
+    ImageNorm,
+    RmsNormWith,
+    RotaryNorm,
+    RowNorm,
+)
 
 # Autocast converts each of their operands to the dtype of their result.
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "scaled_dot_product_attention"}
@@ -46,10 +53,21 @@ def take_activation(fusion: Fusion) -> None:
         fusion.took.append(gate)
 
 
+def take_cast(fusion: Fusion) -> None:
+    """One that follows a side. The matcher has taken any that follows the norm itself."""
+    users = nodes.value_users(fusion.output)
+    if not fusion.sides or len(users) != 1 or not nodes.is_cast(users[0]):
+        return
+    is_exact_enough = fusion.formula.dtype in (torch.float32, nodes.example(users[0]).dtype)
+    is_saved = "residual" in fusion.sides  # the result, which may then be changed in place
+    if users[0].all_input_nodes[0] is fusion.output and is_exact_enough and not is_saved:
+        fusion.extend_to(users[0])
+
+
 def take_autocast(fusion: Fusion) -> None:
     """The cast that autocast makes for the products after a float32 norm. It is not a node."""
     formula = fusion.formula
-    if not isinstance(formula, Gated) or formula.dtype != torch.float32:
+    if not isinstance(formula, (Gated, RmsNormWith)) or formula.dtype != torch.float32:
         return
     dtypes = {nodes.example(each).dtype for each in _products_after(fusion.output)}
     if len(dtypes) == 1 and (dtype := dtypes.pop()) in (torch.float16, torch.bfloat16):
@@ -92,16 +110,19 @@ def take_stream(fusion: Fusion) -> None:
     x = fusion.input
     if not _has_contiguous_rows(fusion) or fusion.total:
         return
-    if any(getattr(fusion.formula, name) for name in ("gate", "length")):
+    if fusion.sides or any(getattr(fusion.formula, n) for n in ("gate", "length", "leading")):
         return
     if nodes.example(x).requires_grad and nodes.example(fusion.output).requires_grad:
         fusion.stream = [user for user in x.users if user > fusion.output and _is_addition(user)]
         fusion.took += ["residual's gradient"] if fusion.stream else []
 
 
+# From the norm to the output, and then back from the norm to the input.
 FOR_INDUCTOR = (
-    *(sides.take_image_modulation, sides.take_image_residual, take_activation, take_autocast),
-    *(sides.take_input_bias, sides.take_convolution_bias, take_residual),
+    *(rotary.take_rotation, gates.take_gate_after, sides.take_modulation),
+    *(sides.take_image_residual, take_cast, take_activation, take_autocast),
+    *(sides.take_input_bias, sides.take_convolution_bias, gates.take_gate_before),
+    *(take_residual, sides.take_residual_gate),
 )
 FOR_EAGER = (*FOR_INDUCTOR, take_stream)
 
@@ -116,6 +137,12 @@ def beats_inductor(fusion: Fusion) -> bool:
             map(_is_wall, nodes.value_users(fusion.output))
         )
         return fusion.formula.running.measures and is_stored
+    if isinstance(fusion.formula, RotaryNorm):
+        return bool(nodes.example(fusion.output).requires_grad)
+    if isinstance(fusion.formula, RowNorm) and fusion.sides:  # its gradients are summed in one pass
+        is_walled = all(map(_is_stored_anyway, filter(None, (fusion.input, fusion.second))))
+        trains = nodes.example(fusion.output).requires_grad
+        return trains and is_walled and bool(_products_after(fusion.output))
     if fusion.second is None or not nodes.example(fusion.output).requires_grad:
         return False
     is_walled = all(map(_is_stored_anyway, (fusion.input, fusion.second)))

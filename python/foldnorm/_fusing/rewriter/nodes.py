@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from foldnorm._patching.formulas import DTYPES
 from foldnorm._patching.layouts import Order
 from foldnorm._patching.matcher import has_rule, is_operation
 
@@ -22,6 +23,7 @@ _OPERATORS: dict[Any, str] = {
 }
 _PYTORCH = {"torch", "torch.functional", "torch.nn.functional"}
 _PYTORCH |= {f"torch._C._{each}" for each in ("nn", "linalg", "special", "fft")}
+_CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
 _SIZES = (int, torch.SymInt, torch.Size)
 
 
@@ -118,6 +120,24 @@ def is_in_place(node: Node) -> bool:
     if own and isinstance(node.target, FunctionType) and arguments(node).get("inplace"):
         return True
     return own.endswith("_") and not own.endswith("__")
+
+
+def is_beside(node: Node, other: Node) -> bool:
+    """Whether the kernels take its dtype, and it is on the device of `other`."""
+    found = example(node)
+    return is_tensor(node) and found.dtype in DTYPES and found.device == example(other).device
+
+
+def is_cast(node: Node) -> bool:
+    """Whether it only changes a tensor's dtype, among those of the kernels."""
+    if name(node) not in _CASTS or "memory_format" in node.kwargs:
+        return False
+    return is_beside(node, node.all_input_nodes[0]) and is_beside(node.all_input_nodes[0], node)
+
+
+def is_exact_enough_cast(node: Node, like: Node) -> bool:
+    """One that rounds no more than to the dtype of `like`."""
+    return is_cast(node) and example(node).dtype in (torch.float32, example(like).dtype)
 
 
 def is_size(node: Node) -> bool:

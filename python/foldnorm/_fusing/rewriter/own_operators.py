@@ -24,13 +24,17 @@ def fusion_of(call: Node) -> Fusion:
     x, output, eps = given["input"], call, given["eps"]
     if name(call) == "row_norm" and len(call.users) == 1:
         (output,) = call.users
-    extras = [given.get(key) for key in formulas.ImageNorm.SIDES]
+    extras = [given.get(key) for key in (*formulas.ImageNorm.SIDES, *formulas.RowNorm.SIDES)]
     tensors = [given.get(key) for key in ("weight", "bias", "running_mean", "running_var")]
     operands = {each.name: each for each in tensors if each is not None}
     is_plain = all(map(nodes.is_tensor, (x, output, *operands.values()))) and not any(extras)
     settings = [value for key, value in given.items() if key != "normalized_shape"]
     is_constant = all(nodes.is_tensor(each) for each in settings if isinstance(each, Node))
     if not is_plain or not is_constant or nodes.example(x).dtype not in formulas.DTYPES:
+        raise Unproven("it takes no more neighbours")
+
+    count = len(given["normalized_shape"]) if name(call) == "row_norm" else 1
+    if any(nodes.example(each).dim() != count for each in operands.values()):
         raise Unproven("it takes no more neighbours")
 
     weight, bias, mean, variance = (each and each.name for each in tensors)
@@ -40,7 +44,7 @@ def fusion_of(call: Node) -> Fusion:
     length = given.get("length")
     formula: formulas.Formula
     if name(call) == "row_norm":
-        rows = (given["centered"], given["weight_offset"], len(given["normalized_shape"]))
+        rows = (given["centered"], given["weight_offset"], count)
         formula = formulas.RowNorm(*common, *rows, gate=gate, length=length)
     elif name(call) == "channel_norm":
         formula = formulas.ChannelNorm(*common, given["centered"], gate=gate, length=length)

@@ -1,5 +1,5 @@
-"""The neighbours that are tensors of their own: a bias before an image norm, and a scale, a shift
-and a residual after it. Each function widens a fusion if its pattern is there."""
+"""The neighbours that are tensors of their own: a bias before an image norm, a residual after it,
+and a scale and a shift after any. Each function widens a fusion if its pattern is there."""
 
 from collections.abc import Callable
 
@@ -7,8 +7,7 @@ from torch.fx import Node
 
 from foldnorm._fusing.rewriter import effects, nodes
 from foldnorm._fusing.rewriter.fusion import Fusion
-from foldnorm._patching import formulas
-from foldnorm._patching.formulas import GroupNorm, ImageNorm
+from foldnorm._patching.formulas import GroupNorm, ImageNorm, RowNorm
 
 CONVOLUTIONS = {f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)}
 Fits = Callable[[Node], bool]
@@ -17,16 +16,16 @@ Fits = Callable[[Node], bool]
 def take_input_bias(fusion: Fusion) -> None:
     """`norm(x + embedding)`, with one value for each channel, or for each of each sample."""
     total = fusion.input
-    if not isinstance(fusion.formula, ImageNorm) or not _is_only_normalized(fusion):
+    if not isinstance(fusion.formula, ImageNorm) or not is_only_normalized(fusion):
         return
-    for x, side in _operand_orders(total, "add"):
+    for x, side in operand_orders(total, "add"):
         # An addition in place would no longer be seen through another name of `x`.
         is_hidden = nodes.name(x) in CONVOLUTIONS and nodes.value_users(x) == [total]
         if nodes.is_in_place(total) and not (is_hidden and x is total.args[0]):
             continue
         is_alike = nodes.shape(x) == nodes.shape(total) and nodes.order(x) == nodes.order(total)
-        fits = is_alike and _has_kernels(x, total) and _is_for_each_instance(side, total)
-        if fits and _stays(fusion, fusion.output, x, side) and fusion.joins(total):
+        fits = is_alike and nodes.is_beside(x, total) and _is_for_each_instance(side, total)
+        if fits and stays(fusion, fusion.output, x, side) and fusion.joins(total):
             nodes.ask_sizes_of(x, total)
             fusion.input, fusion.sides["input_bias"] = x, side
             fusion.took.insert(0, "input's bias")
@@ -39,37 +38,73 @@ def take_convolution_bias(fusion: Fusion) -> None:
     if not isinstance(fusion.formula, ImageNorm) or nodes.name(node) not in CONVOLUTIONS:
         return
     weight, bias = (*node.args, None, None)[1:3]
-    if not isinstance(weight, Node) or not isinstance(bias, Node) or not _has_kernels(bias, node):
+    if (
+        not isinstance(weight, Node)
+        or not isinstance(bias, Node)
+        or not nodes.is_beside(bias, node)
+    ):
         return
     has_batch = nodes.example(node).dim() == nodes.example(weight).dim()
     is_kept = not effects.is_written_later([bias], node)
-    if has_batch and is_kept and _is_only_normalized(fusion):
+    if has_batch and is_kept and is_only_normalized(fusion):
         fusion.convolution = node
         fusion.took.insert(0, "convolution's bias")
 
 
-def take_image_modulation(fusion: Fusion) -> None:
-    """FiLM, and an adaptive GroupNorm."""
-    if isinstance(fusion.formula, GroupNorm):
-        take_modulation(fusion, lambda side: _is_for_each_instance(side, fusion.output))
-
-
-def take_modulation(fusion: Fusion, fits: Fits) -> None:
+def take_modulation(fusion: Fusion) -> None:
     """`y * (1 + scale) + shift`, or `y * factor + shift`, or one half of either."""
-    if getattr(fusion.formula, "gate", None) is not None:
+    formula, y = fusion.formula, fusion.output
+    if not isinstance(formula, (GroupNorm, RowNorm)) or formula.gate is not None:
         return
-    if (found := _next_step(fusion, "mul", fits)) is not None:
+    if isinstance(formula, RowNorm) and (formula.length or not nodes.is_contiguous(y)):
+        return
+
+    def fits(side: Node) -> bool:
+        if isinstance(formula, RowNorm):
+            return _is_for_rows(side, y, formula.count)
+        return _is_for_each_instance(side, y)
+
+    def is_small(side: Node) -> bool:
+        return fits(side) and nodes.shape(side) != nodes.shape(y)
+
+    if (found := next_step(fusion, "mul", fits)) is not None:
         product, factor = found
         scale = _one_less(factor)
         steps = (product,) if scale is None else (factor, product)
-        if _stays(fusion, product, scale or factor) and fusion.extend_to(*steps):
+        # Taking its 1 off would cost a large factor more than the product does.
+        pays = scale is not None or is_small(factor)
+        if pays and stays(fusion, product, scale or factor) and fusion.extend_to(*steps):
             fusion.sides["factor" if scale is None else "scale"] = scale or factor
             fusion.took.append("scale")
-    if (found := _next_step(fusion, "add", fits)) is not None:
+    # A large shift alone is a residual, which the next norm is better at.
+    if (found := next_step(fusion, "add", fits if fusion.sides else is_small)) is not None:
         total, shift = found
-        if _stays(fusion, total, shift) and fusion.extend_to(total):
+        if stays(fusion, total, shift) and fusion.extend_to(total):
             fusion.sides["shift"] = shift
             fusion.took.append("shift")
+
+
+def take_residual_gate(fusion: Fusion) -> None:
+    """`norm(residual + gate * x)`, once the addition is taken."""
+    formula, total = fusion.formula, fusion.total
+    if not isinstance(formula, RowNorm) or formula.length or total is None:
+        return
+    for product, residual in operand_orders(total, "add"):
+        is_hidden = list(product.users) == [total] and not nodes.is_in_place(product)
+        if not is_hidden or nodes.example(residual).dtype != nodes.example(total).dtype:
+            continue
+        for x, gate in operand_orders(product, "mul"):
+            is_branch = nodes.shape(x) == nodes.shape(total) and nodes.is_beside(x, total)
+            fits = nodes.is_beside(gate, total) and _is_for_rows(gate, total, formula.count)
+            if (
+                is_branch
+                and fits
+                and stays(fusion, fusion.output, x, gate)
+                and fusion.joins(product)
+            ):
+                fusion.input, fusion.second, fusion.sides["gate"] = x, residual, gate
+                fusion.took.insert(0, "gate")
+                return
 
 
 def take_image_residual(fusion: Fusion) -> None:
@@ -77,27 +112,27 @@ def take_image_residual(fusion: Fusion) -> None:
     formula, output = fusion.formula, fusion.output
     if not isinstance(formula, ImageNorm) or formula.gate is not None:
         return
-    found = _next_step(fusion, "add", lambda other: nodes.shape(other) == nodes.shape(output))
-    if found is not None and _stays(fusion, *found) and fusion.extend_to(found[0]):
+    found = next_step(fusion, "add", lambda other: nodes.shape(other) == nodes.shape(output))
+    if found is not None and stays(fusion, *found) and fusion.extend_to(found[0]):
         fusion.sides["residual"] = found[1]
         fusion.took.append("residual")
 
 
-def _next_step(fusion: Fusion, operation: str, fits: Fits) -> tuple[Node, Node] | None:
+def next_step(fusion: Fusion, operation: str, fits: Fits) -> tuple[Node, Node] | None:
     """The output's only user if it is that operation with a tensor that fits, and that tensor."""
     y, users = fusion.output, nodes.value_users(fusion.output)
     if len(users) != 1 or not nodes.is_tensor(users[0]) or nodes.shape(users[0]) != nodes.shape(y):
         return None
     (node,) = users
-    for own, other in _operand_orders(node, operation):
+    for own, other in operand_orders(node, operation):
         writes_other = nodes.is_in_place(node) and other is node.args[0]
-        is_beside = own is y and other is not y and _has_kernels(other, y)
-        if is_beside and not writes_other and _has_kernels(node, y) and fits(other):
+        is_beside = own is y and other is not y and nodes.is_beside(other, y)
+        if is_beside and not writes_other and nodes.is_beside(node, y) and fits(other):
             return node, other
     return None
 
 
-def _operand_orders(node: Node, operation: str) -> list[tuple[Node, Node]]:
+def operand_orders(node: Node, operation: str) -> list[tuple[Node, Node]]:
     """Both, if it is that operation on two tensors."""
     tensors = [each for each in node.args if isinstance(each, Node) and nodes.is_tensor(each)]
     is_plain = len(node.args) == len(tensors) == 2 and not node.kwargs
@@ -112,14 +147,12 @@ def _one_less(factor: Node) -> Node | None:
         return None
     (scale,) = factor.all_input_nodes
     numbers = [each for each in factor.args if each is not scale]
-    return scale if numbers == [1] and _has_kernels(scale, factor) else None
+    return scale if numbers == [1] and nodes.is_beside(scale, factor) else None
 
 
-def _has_kernels(node: Node, beside: Node) -> bool:
-    if not nodes.is_tensor(node):
-        return False
-    found = nodes.example(node)
-    return found.dtype in formulas.DTYPES and found.device == nodes.example(beside).device
+def _is_for_rows(side: Node, x: Node, count: int) -> bool:
+    """For a side that is known to broadcast against `x`."""
+    return nodes.shape(side)[-count:] == nodes.shape(x)[-count:]
 
 
 def _is_for_each_instance(side: Node, x: Node) -> bool:
@@ -129,12 +162,12 @@ def _is_for_each_instance(side: Node, x: Node) -> bool:
     return bool(own) and is_flat and padded[0] in (1, samples) and padded[1] == channels
 
 
-def _is_only_normalized(fusion: Fusion) -> bool:
+def is_only_normalized(fusion: Fusion) -> bool:
     """Whether the input's values go nowhere but into the output."""
     inner = {fusion.input, *fusion.inner_steps()}
     return all(fusion.replaced.issuperset(nodes.value_users(node)) for node in inner)
 
 
-def _stays(fusion: Fusion, last: Node, *sides: Node) -> bool:
+def stays(fusion: Fusion, last: Node, *sides: Node) -> bool:
     """Whether nothing after `last` changes what the operator would save for its backward pass."""
     return not effects.is_written_later([fusion.input, *sides], last)

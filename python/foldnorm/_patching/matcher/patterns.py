@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import permutations, product
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -194,7 +194,7 @@ class _Patterns:
 
     def formulas(self, whole: Expression) -> Iterator[Formula]:
         for form in _affine_forms(whole):
-            yield from self._row_norm(form)
+            yield from self._row_norm(form, gate=None)
             if self._is_for_each_channel(form):
                 yield from self._image_norms(form, gate=None)
                 if self._rank == 4:
@@ -202,10 +202,13 @@ class _Patterns:
                     yield from self._batch_evo_norm(form)
         for atom, gate in product(_atoms(whole, Applied), ("silu", "relu", "gelu")):
             if whole == _GATES[gate](atom.arguments[0]):
-                for form in filter(self._is_for_each_channel, _affine_forms(atom.arguments[0])):
-                    # Without operands, a row is also an instance. Its own kernels are quicker.
-                    if not self._sizes.given or not any(self._row_norm(form)):
+                for form in _affine_forms(atom.arguments[0]):
+                    rows = list(self._row_norm(form, gate))
+                    if rows and self._sizes.given:
+                        continue  # in a graph it is found without the gate, which is a neighbour
+                    if self._is_for_each_channel(form):
                         yield from self._image_norms(form, gate)
+                    yield from rows
 
     def _image_norms(self, form: _Affine, gate: str | None) -> Iterator[Formula]:
         if self._trace.measured is not None:
@@ -234,15 +237,18 @@ class _Patterns:
         counts = {positions: known.get(1), positions | {MEMBER}: known.get(GROUP)}
         return (counts | {positions.union(CHANNELS): 1}).get(axes)
 
-    def _row_norm(self, form: _Affine) -> Iterator[Formula]:
+    def _row_norm(self, form: _Affine, gate: str | None) -> Iterator[Formula]:
         if (fold := _fold(form.core)) is None or self._trace.measured is not None:
             return
         common = (form.weight, form.bias, fold.eps, self._dtype, fold.centered)
-        for count in range(1, self._rank + 1):
-            dims = range(self._rank - count, self._rank)
+        for count, leading in product(range(1, self._rank + 1), (0, 1)):
+            # A weight for each head has one more dimension. One for each row would be a scale.
+            dims = range(self._rank - count - leading, self._rank)
             is_row = fold.axes == frozenset(sum(self._sizes.input[-count:], ()))
-            if is_row and self._lie_along(dims, form.weight, form.bias):
-                yield formulas.RowNorm(*common, form.offset, count, length=fold.length)
+            is_possible = not leading or (dims.start > 0 and not fold.length)
+            if is_row and is_possible and self._lie_along(dims, form.weight, form.bias):
+                options: dict[str, Any] = {"gate": gate, "length": fold.length, "leading": leading}
+                yield formulas.RowNorm(*common, form.offset, count, **options)
 
     def _channel_norm(self, form: _Affine, gate: str | None) -> Iterator[Formula]:
         if (fold := _fold(form.core)) is not None and fold.axes == frozenset(CHANNELS):

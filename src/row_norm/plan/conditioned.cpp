@@ -1,0 +1,159 @@
+// The figures beside the constants are from an H100.
+#include "row_norm/plan/conditioned.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "row_norm/plan/cuts.h"
+#include "row_norm/plan/forced.h"
+
+namespace foldnorm::plan {
+namespace {
+
+constexpr int kForwardThreads = 128;
+constexpr int kBackwardThreads = 256;
+// A block's first loads and its last sums take as long as that many turns.
+constexpr int kTurnsOfStart = 3;
+
+using Operands = std::initializer_list<ConstVolume>;
+
+// The widest access that the problem's operands and these others allow.
+int pack_for(const ConditionedNorm& problem, DType normalized, Operands others,
+             const RowForced& forced) {
+  const auto allows = [&](int pack) {
+    const auto is_aligned = [&](const ConstVolume& each) {
+      const int size = size_of(each.dtype);
+      const std::int64_t strides = each.strides[0] | each.strides[1] | each.strides[2];
+      return (reinterpret_cast<std::intptr_t>(each.data) | strides * size) %
+                 std::min(pack * size, kPackBytes) ==
+             0;
+    };
+    const Operands own = {problem.input, problem.weight, problem.bias, problem.scale,
+                          problem.shift, problem.gate,   problem.cos,  problem.sin};
+    return problem.width % pack == 0 &&
+           problem.rotated % (problem.interleaved ? pack : 2 * pack) == 0 &&
+           std::ranges::all_of(own, is_aligned) && std::ranges::all_of(others, is_aligned);
+  };
+  if (forced.scalar == 1) return 1;
+  // Two accesses side by side would each write half of every sector.
+  if (normalized != DType::float32 && allows(8)) return 8;
+  return allows(4) ? 4 : 1;
+}
+
+ConditionedPlan cut_rows(const ConditionedNorm& problem, int pack, bool is_backward,
+                         int most_threads, const Card& card, const RowForced& forced) {
+  const bool rotates = problem.conditioning == Conditioning::rotation;
+  const int holds = conditioned_elements(pack, is_backward, rotates) / pack;
+  const bool is_paired = rotates && (pack == 1 || !problem.interleaved);
+  const int together = is_paired ? 2 : 1;
+  const int most_packs = std::min(forced.packs.value_or(holds), holds) / together;
+  require(most_packs > 0, "a thread needs two packs to rotate them");
+  const std::int64_t items = ceil_div(problem.width / pack, together);
+  const auto pieces =
+      static_cast<int>(ceil_div(items, most_packs * forced.threads.value_or(most_threads)));
+  require(!is_paired || pieces == 1, "a row that rotates is held by one team");
+  Cut cut = cut_into(items, pieces, most_packs);
+  // A lane alone on a row would use half of each sector that it touches.
+  if (cut.threads == 1 && cut.packs > 1) cut = {ceil_div(cut.packs, 2), 2};
+
+  const std::int64_t in_set = problem.rows[1] * problem.rows[2];
+  const std::int64_t all = problem.rows[0] * in_set;
+  const int threads = is_backward ? std::min(kBackwardThreads, most_threads) : kForwardThreads;
+  const std::int64_t for_block = std::min(is_backward ? in_set : all, ceil_div(all, card.sms));
+  ConditionedPlan plan = {
+      .pack = pack,
+      .geometry = {.packs = cut.packs * together,
+                   .threads = cut.threads,
+                   .teams = forced.teams.value_or(teams_in_block(cut.threads, threads, for_block)),
+                   .pieces = static_cast<int>(ceil_div(items, cut.packs * cut.threads))},
+      .rows = {.by_inner = Divisor(problem.rows[2]),
+               .by_set = Divisor(in_set),
+               .in_set = static_cast<unsigned>(in_set),
+               .all = static_cast<unsigned>(all),
+               .packs = cut.packs * together,
+               .ahead = forced.ahead.value_or(1),
+               .is_paired = is_paired,
+               .inverse_width = inverse_of(problem.width)},
+      .overlaps_launches = card.overlaps_launches};
+  plan.geometry.row_blocks = ceil_div(all, plan.geometry.teams);
+  plan.shared_bytes = plan.geometry.fold_bytes();
+  if (plan.geometry.pieces > 1)
+    plan.statistics_bytes = all * plan.geometry.pieces * kStatisticBytes;
+  check(plan.geometry, most_threads, card);
+  return plan;
+}
+
+// The fewest blocks for each set that come within a twentieth of the shortest time.
+std::int64_t blocks_for_set(std::int64_t sets, std::int64_t turns, std::int64_t resident) {
+  const auto time = [&](std::int64_t blocks) {
+    return ceil_div(sets * blocks, resident) * (ceil_div(turns, blocks) + kTurnsOfStart);
+  };
+  const std::int64_t least = ceil_div(turns, kMostTurns);
+  std::int64_t best = least;
+  const std::int64_t least_waves = ceil_div(sets * least, resident);
+  for (std::int64_t waves = least_waves; waves < least_waves + 4; ++waves) {
+    const std::int64_t blocks = std::clamp(waves * resident / sets, least, turns);
+    if (20 * time(blocks) < 19 * time(best)) best = blocks;
+  }
+  return ceil_div(turns, ceil_div(turns, best));
+}
+
+}  // namespace
+
+ConditionedPlan make_plan(const ConditionedNormForward& args, const Card& card,
+                          const RowForced& forced) {
+  const DType normalized = is_there(args.sum) ? args.sum.dtype : args.problem.input.dtype;
+  const int pack = pack_for(args.problem, normalized,
+                            {args.residual, as_const(args.output), as_const(args.sum)}, forced);
+  return cut_rows(args.problem, pack, false, most_conditioned_threads(0, false), card, forced);
+}
+
+ConditionedPlan make_plan(const ConditionedNormBackward& args, const Card& card,
+                          const RowForced& forced) {
+  const ConditionedNorm& problem = args.problem;
+  const auto if_streamed = [](const Volume& each) {
+    return varies_in_set(each) ? as_const(each) : ConstVolume{};
+  };
+  const int pack = pack_for(
+      problem, problem.input.dtype,
+      {args.branch, args.grad_output, args.grad_sum, as_const(args.grad_input),
+       as_const(args.grad_residual), if_streamed(args.grad_scale), if_streamed(args.grad_shift),
+       problem.conditioning == Conditioning::modulation ? if_streamed(args.grad_gate)
+                                                        : as_const(args.grad_gate)},
+      forced);
+  int sums = 0;
+  with_steps(args, [&]<class Steps>(Steps) { sums = Steps::kSetSums; });
+  const int most_threads = most_conditioned_threads(sums, true);
+  ConditionedPlan plan = cut_rows(problem, pack, true, most_threads, card, forced);
+  Geometry& geometry = plan.geometry;
+
+  const std::int64_t sets = problem.rows[0];
+  const std::int64_t turns = ceil_div<std::int64_t>(plan.rows.in_set, geometry.teams);
+  const std::int64_t resident = std::max<std::int64_t>(
+      card.sms * (most_threads / geometry.block_threads()) / geometry.pieces, 1);
+  const std::int64_t blocks = std::min<std::int64_t>(
+      forced.row_blocks ? *forced.row_blocks : blocks_for_set(sets, turns, resident), turns);
+  geometry.row_blocks = sets * blocks;
+  check(geometry, most_threads, card);
+  plan.rows.by_set = Divisor(blocks);
+  plan.rows.set_blocks = static_cast<unsigned>(blocks);
+  plan.rows.turns = static_cast<int>(ceil_div(turns, blocks));
+
+  const bool of_each = wants_gradients_of_each_set(args);
+  const bool of_all = wants_gradients_of_all_sets(args);
+  if (!of_each && !of_all) return plan;
+  const int entry_bytes = sums > 2 ? 16 : 8;
+  plan.merge = {of_each ? merge_job(sets, problem.width, blocks, 1) : MergeJob{},
+                of_all ? merge_job(1, problem.width, geometry.row_blocks, 1) : MergeJob{}};
+  plan.partials_bytes = geometry.row_blocks * problem.width * entry_bytes;
+  plan.shared_bytes =
+      std::max(plan.shared_bytes, geometry.block_threads() * kColumnsInRound * entry_bytes);
+  return plan;
+}
+
+std::string describe(const ConditionedPlan& plan) {
+  return "conditioned pack=" + std::to_string(plan.pack) + " " + describe(plan.geometry) +
+         " turns=" + std::to_string(plan.rows.turns);
+}
+
+}  // namespace foldnorm::plan
