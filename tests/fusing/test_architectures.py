@@ -206,6 +206,19 @@ MODELS = {
     )
     for name in names
 }
+# Global response norms, and a normalization that has eps under its root.
+OTHER_FORMULAS = {"convnextv2_atto": 5, "qwen3_next": 2}
+TAKEN = {
+    "qwen3": {"rotary", "add"},
+    "mamba2": {"silu gate"},
+    "qwen3_next": {"silu gate", "rotary"},
+    "resnet26": {"residual", "relu"},
+    "resnet18": {"residual", "relu"},
+    "UNet2DModel": {"convolution's bias", "input's bias", "silu"},
+    "AutoencoderKLWan": {"silu"},
+    "DiTTransformer2DModel": {"gate", "add", "scale", "shift"},
+    "FluxTransformer2DModel": {"gate", "add", "rotary"},
+}
 
 
 def results(model, inputs, dtype):
@@ -232,7 +245,8 @@ def test_architecture(name, device):
     for path, module in model.named_modules():
         if "norm" in type(module).__name__.lower():
             assert any(each == path or each.startswith(f"{path}.") for each in named), path
-    assert not report.left
+    assert len(report.left) == OTHER_FORMULAS.get(name, 0)
+    assert TAKEN.get(name, set()) <= {step for each in report.fused for step in each.took}
 
     fused, wide = fused_twin(model), copy.deepcopy(model).double()
     with foldnorm.plans.watch() as plans:

@@ -9,9 +9,11 @@ from torch.fx import Node
 from foldnorm._fusing.rewriter import nodes
 
 WRITTEN = "foldnorm_written"  # in the `meta` of an operator that was put into the graph
+ADDED = "foldnorm_added"  # in that of any node that was, since those have no examples to go by
 _RUNNING = ("running_mean", "running_var")
 _UPDATE_BUFFERS = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
-_AUTOCAST = ("_enter_autocast", "_exit_autocast")  # the examples show their effect on each dtype
+# The examples show autocast's effect on each dtype. The last is left by making a module.
+_HARMLESS = ("_enter_autocast", "_exit_autocast", "_log_api_usage_once")
 
 
 def written_by(node: Node) -> list[Node] | None:
@@ -19,9 +21,9 @@ def written_by(node: Node) -> list[Node] | None:
     target: Any = node.target
     if WRITTEN in node.meta:
         return list(node.meta[WRITTEN])
-    if node.op in ("placeholder", "get_attr", "output") or target is getattr:
+    if ADDED in node.meta or node.op in ("placeholder", "get_attr", "output") or target is getattr:
         return []
-    if getattr(target, "__name__", "") in _AUTOCAST or nodes.is_size(node):
+    if getattr(target, "__name__", "") in _HARMLESS or nodes.is_size(node):
         return []
     if isinstance(target, torch._ops.OpOverload):
         given = nodes.operator_arguments(node)

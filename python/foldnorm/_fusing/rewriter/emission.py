@@ -61,10 +61,17 @@ def _is_plain_number(node: Node) -> bool:
     return is_number and node.op != "placeholder" and not effects.has_effects(node)
 
 
+class _Tracer(GraphAppendingTracer):
+    def create_node(self, *arguments: Any, **options: Any) -> Node:
+        node = super().create_node(*arguments, **options)
+        node.meta[effects.ADDED] = True
+        return node
+
+
 class _Writer:
     def __init__(self, fusion: Fusion, is_for_inductor: bool) -> None:
         self._fusion, self._is_for_inductor = fusion, is_for_inductor
-        self._tracer = GraphAppendingTracer(fusion.output.graph)
+        self._tracer = _Tracer(fusion.output.graph)
         self._order = nodes.order(fusion.output) or ()
 
     def _proxy(self, node: Node | None) -> Any:
