@@ -6,8 +6,7 @@
 //   each(body)                       calls body(i) for each of the array's elements
 //   read(operand, body)              calls body(i, the operand's value)
 //   read_table(operand, past, body)  the same for a rotary table, with `past` beyond its end
-//   write(operand, values)           skips an operand that is absent, as expect() does
-//   expect(operand)                  says that it will be read soon, as does expect_table(operand)
+//   write(operand, values)           skips an operand that is absent
 //   round(dtype, values)
 //   rotate(values, rotated)
 //   add(sum, term)                   adds term(i) to one of the columns' sums over a set's rows
@@ -36,6 +35,8 @@ FOLDNORM_INLINE bool modulates_each_row(const ConditionedNormBackward& args) {
 
 // A column's sums over a set, where g is the gradient that reaches what is the same for its rows.
 enum SetSum : std::uint8_t { kSumOfGz, kSumOfG, kSumForGate };
+
+using Streams = std::array<const ConstVolume*, 2>;  // null or absent, if there are fewer
 
 // What all conditionings share. `z` holds what is normalized, or its normalized values.
 struct ConditionedSteps {
@@ -66,22 +67,14 @@ struct ConditionedSteps {
 
 // Each conditioning has these, where `g` ends the first backward step as the gradient of z, and
 // starts the second as that of what was normalized:
-//   prologue(row, args, z)    epilogue(row, args, z)    expect(row, args)
+//   prologue(row, args, z)    epilogue(row, args, z)
 //   through_epilogue(row, args, scale, z, g)    through_prologue(row, args, g)
+// streams(args) gives what those last two read for each row, beside the input and grad_output.
 template <bool kAdds>
 struct Modulation : ConditionedSteps {
   using Math = RowNorm<Norm::layer>;  // RMSNorm takes the same steps with a mean of 0
+  static constexpr Conditioning kConditioning = Conditioning::modulation;
   static constexpr int kSetSums = kAdds ? 3 : 2;
-
-  template <class Row>
-  static FOLDNORM_INLINE void expect(Row& row, const ConditionedNormForward& args) {
-    if constexpr (kAdds) {
-      row.expect(args.residual);
-      row.expect(args.problem.gate);
-    }
-    row.expect(args.problem.scale);
-    row.expect(args.problem.shift);
-  }
 
   template <class Row, class Values = typename Row::Values>
   static FOLDNORM_INLINE void prologue(Row& row, const ConditionedNormForward& args, Values& z) {
@@ -103,14 +96,8 @@ struct Modulation : ConditionedSteps {
              [&](int i, const auto& found) FOLDNORM_LAMBDA { z[i] = found.value; });
   }
 
-  template <class Row>
-  static FOLDNORM_INLINE void expect(Row& row, const ConditionedNormBackward& args) {
-    if constexpr (kAdds) {
-      row.expect(args.grad_sum);
-      if (is_there(args.grad_gate)) row.expect(args.branch);
-      if (varies_in_set(args.problem.gate)) row.expect(args.problem.gate);
-    }
-    if (varies_in_set(args.problem.scale)) row.expect(args.problem.scale);
+  static FOLDNORM_INLINE Streams streams(const ConditionedNormBackward& args) {
+    return kAdds ? Streams{&args.grad_sum, &args.branch} : Streams{};
   }
 
   template <class Row, class Values = typename Row::Values>
@@ -224,11 +211,12 @@ struct Modulation : ConditionedSteps {
 template <bool kIsBefore>
 struct Gating : ConditionedSteps {
   using Math = RowNorm<Norm::rms>;
+  static constexpr Conditioning kConditioning =
+      kIsBefore ? Conditioning::gate_before : Conditioning::gate_after;
   static constexpr int kSetSums = 1;
 
-  template <class Row, class Args>
-  static FOLDNORM_INLINE void expect(Row& row, const Args& args) {
-    row.expect(args.problem.gate);
+  static FOLDNORM_INLINE Streams streams(const ConditionedNormBackward& args) {
+    return {&args.problem.gate};
   }
 
   template <class Row, class Values = typename Row::Values>
@@ -312,12 +300,11 @@ struct Gating : ConditionedSteps {
 
 struct Rotation : ConditionedSteps {
   using Math = RowNorm<Norm::rms>;
+  static constexpr Conditioning kConditioning = Conditioning::rotation;
   static constexpr int kSetSums = 1;
 
-  template <class Row, class Args>
-  static FOLDNORM_INLINE void expect(Row& row, const Args& args) {
-    row.expect_table(args.problem.cos);
-    row.expect_table(args.problem.sin);
+  static FOLDNORM_INLINE Streams streams(const ConditionedNormBackward& args) {
+    return {&args.problem.cos, &args.problem.sin};
   }
 
   template <class Row, class Values = typename Row::Values>
@@ -368,6 +355,18 @@ FOLDNORM_INLINE bool adds_residual(const ConditionedNormForward& args) {
 
 FOLDNORM_INLINE bool adds_residual(const ConditionedNormBackward& args) {
   return is_there(args.grad_sum) || is_there(args.grad_residual) || is_there(args.problem.gate);
+}
+
+inline constexpr int kStreams = 4;
+
+// Calls visit(a number below kStreams, the operand) for all that is read for each row.
+template <class Steps, class Visit>
+FOLDNORM_INLINE void for_each_stream(const ConditionedNormBackward& args, Visit visit) {
+  const auto [third, fourth] = Steps::streams(args);
+  visit(0, args.problem.input);
+  visit(1, args.grad_output);
+  if (third != nullptr) visit(2, *third);
+  if (fourth != nullptr) visit(3, *fourth);
 }
 
 template <class Args, class Body>

@@ -16,6 +16,18 @@ __device__ __forceinline__ void copy_async(char* to, const char* from) {
 #endif
 }
 
+// The same for 8 or 16 bytes, by way of L1.
+template <int kBytes>
+__device__ __forceinline__ void copy_cached_async(char* to, const char* from) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from),
+               "n"(kBytes)
+               : "memory");
+#else
+  Pack<DType::float32, kBytes / 4>::load(from).store(to);
+#endif
+}
+
 // Copies the first `bytes` of a pack, an even number, and waits for the last two if they are half a
 // word. cp.async has a form for this, but compute-sanitizer takes that for a read of the whole
 // pack.

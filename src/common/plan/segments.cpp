@@ -7,7 +7,8 @@
 namespace foldnorm::plan {
 namespace {
 
-constexpr unsigned kLoadsInFlight = 4;  // of one merging thread
+constexpr unsigned kLoadsInFlight = 4;        // of one merging thread
+constexpr unsigned kSlowPartialsApart = 128;  // up to so many of a row get a thread each
 
 }  // namespace
 
@@ -27,15 +28,22 @@ int Segments::bytes() const {
          kStatisticBytes;
 }
 
-MergeJob merge_job(std::int64_t outer, int rows_in_outer, std::int64_t depth, int width) {
+MergeJob merge_job(std::int64_t outer, int rows_in_outer, std::int64_t depth, int width,
+                   bool is_slow) {
   require(depth * width <= std::numeric_limits<std::int32_t>::max(), "too many partial sums");
-  return {outer * rows_in_outer, static_cast<unsigned>(rows_in_outer), static_cast<unsigned>(depth),
-          static_cast<unsigned>(width), Divisor(width)};
+  return {outer * rows_in_outer,
+          static_cast<unsigned>(rows_in_outer),
+          static_cast<unsigned>(depth),
+          static_cast<unsigned>(width),
+          Divisor(width),
+          is_slow};
 }
 
 MergePlan::MergePlan(const MergeJob& first, const MergeJob& second) : jobs{first, second} {
   const auto wanted = [](const MergeJob& job) {
-    return std::bit_ceil(ceil_div(job.depth * job.width, kLoadsInFlight));
+    const unsigned partials = job.depth * job.width;
+    return std::bit_ceil(std::max(ceil_div(partials, kLoadsInFlight),
+                                  job.is_slow ? std::min(partials, kSlowPartialsApart) : 0));
   };
   threads = static_cast<int>(std::clamp(std::max(wanted(first), wanted(second)), 128U, 1024U));
   for (MergeJob& job : jobs) {

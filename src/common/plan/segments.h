@@ -36,6 +36,7 @@ struct MergeJob {
   unsigned depth = 1;
   unsigned width = 1;
   Divisor by_width;
+  bool is_slow = false;  // each partial needs more loads before it can be merged
   unsigned blocks = 0;
   Segments table;  // a segment for each of a block's rows, and an entry for each thread
 };
@@ -50,6 +51,7 @@ struct MergePlan {
   [[nodiscard]] unsigned blocks() const { return jobs[0].blocks + jobs[1].blocks; }
 };
 
-MergeJob merge_job(std::int64_t outer, int rows_in_outer, std::int64_t depth, int width);
+MergeJob merge_job(std::int64_t outer, int rows_in_outer, std::int64_t depth, int width,
+                   bool is_slow = false);
 
 }  // namespace foldnorm::plan

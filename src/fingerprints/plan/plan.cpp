@@ -84,7 +84,7 @@ Scan make_scan(const FingerprintPairs& pairs, std::int64_t queries, std::int64_t
 
 // From one sample to the next. A round costs two launches, and each candidate a slow step.
 std::int64_t sample_growth(std::int64_t queries, std::int64_t k) {
-  constexpr std::int64_t kCandidatesWorthRound = 1 << 18;
+  constexpr std::int64_t kCandidatesWorthRound = 160 << 10;
   constexpr std::int64_t kMostForOneBlock = 1 << 14;  // to select from in about 10 µs
   return std::clamp<std::int64_t>(
       std::min(kCandidatesWorthRound / (queries * k), kMostForOneBlock / (k + 24)), 8, 512);

@@ -33,6 +33,7 @@ struct ImageForced : Forced {
   // The pass that meets a residual.
   Choice streamed_threads = take("streamed_threads", 1, 512);  // in a block
   Choice streamed_grains = take("streamed_grains", 1, 1024);   // for each thread
+  Choice streamed_walkers = take("streamed_walkers", 1, 512);  // the fewest along a plane
 };
 
 }  // namespace foldnorm::plan

@@ -111,17 +111,17 @@ ImagePlan make_plan(const ImageNormBackward& args, const Card& card, const Image
         kStatisticBytes;
   }
   const bool pulls_later = !is_whole && wants_pull(args);
-  const MergeJob of_channels = merge_job(1, problem.channels, depth, 1);
+  const MergeJob of_channels = merge_job(1, problem.channels, depth, 1, has_sides(problem));
   plan.merge = {pulls_later && !is_batch_norm(problem)
                     ? merge_job(problem.samples, problem.groups, tiling.pieces,
-                                problem.channels / problem.groups)
+                                problem.channels / problem.groups, has_sides(problem))
                     : MergeJob{},
                 (for_parameters && !has_sides(problem)) || (pulls_later && joins_samples(problem))
                     ? of_channels
                     : MergeJob{}};
   if (has_sides(problem) && for_parameters) {
     plan.merge_sides = {wants_gradients_for_each_sample(args)
-                            ? merge_job(problem.samples, problem.channels, tiling.pieces, 1)
+                            ? merge_job(problem.samples, problem.channels, tiling.pieces, 1, true)
                             : MergeJob{},
                         of_channels};
   }

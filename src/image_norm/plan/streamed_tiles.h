@@ -26,9 +26,10 @@ class StreamedTileCuts : Layers {
   [[nodiscard]] ImagePass split(Step step) const {
     const std::int64_t threads = forced.streamed_threads.value_or(kStreamedThreads);
     const std::int64_t in_block = 4 * threads * forced.streamed_grains.value_or(grains(step));
-    const int channels = split_layer(
-        std::min(in_block / problem.positions,
-                 traffic.is_planar() ? threads / kFewestPlaneWalkers : kMostSplitChannels));
+    const int channels = split_layer(std::min(
+        in_block / problem.positions,
+        traffic.is_planar() ? threads / forced.streamed_walkers.value_or(kFewestPlaneWalkers)
+                            : kMostSplitChannels));
     const int grain = grain_of(channels);
     const int positions = tile_positions(
         ceil_div(problem.positions, ceil_div(channels * problem.positions, in_block)), 1);

@@ -7,33 +7,27 @@ namespace {
 template <class Steps>
 constexpr int registers_for(int elements) {
   if (elements < 32) return 64;
-  return std::is_same_v<Steps, Gating<false>> ? 96 : 72;
+  if (Steps::kConditioning != Conditioning::modulation) return 96;
+  return std::is_same_v<Steps, Modulation<true>> && elements > 32 ? 96 : 80;
 }
 
-template <class Steps, int N>
-constexpr int kElements = plan::conditioned_elements(N, false, std::is_same_v<Steps, Rotation>);
-
-template <class Steps, int N>
-__global__ void __maxnreg__(registers_for<Steps>((kElements<Steps, N>)))
+template <class Steps, int N, int K>
+__global__ void __maxnreg__(registers_for<Steps>(N* K))
     conditioned_forward(const __grid_constant__ ConditionedNormForward args,
                         const __grid_constant__ plan::ConditionedRows rows, float4* pieces,
                         bool maps) {
   using Math = typename Steps::Math;
-  constexpr bool kRotates = std::is_same_v<Steps, Rotation>;
-  using Row = ConditionedRow<N, kElements<Steps, N> / N, 1>;
-  const typename Row::Slice slice(args.problem, rows.packs, kRotates && rows.is_paired, threadIdx.x,
+  using Row = ConditionedRow<N, K>;
+  const typename Row::Slice slice(args.problem, rows.packs,
+                                  std::is_same_v<Steps, Rotation> && rows.is_paired, threadIdx.x,
                                   blockIdx.y);
   // A team past the last row repeats that row and writes nothing, so it can join every barrier.
   const unsigned own = blockIdx.x * blockDim.y + threadIdx.y;
   const unsigned index = min(own, rows.all - 1);
   const unsigned set = index / rows.by_set;
-  Row row(args.problem, rows, slice);
-  row.go_to(set, index - set * rows.in_set, own == index && maps);
+  const RowPlace place(args.problem, rows, set, index - set * rows.in_set);
+  Row row(args.problem, slice, place, own == index && maps);
   await_previous_kernel();
-  if (rows.ahead != 0) {
-    row.expect(args.problem.input);
-    Steps::expect(row, args);
-  }
 
   typename Row::Values z;
   Steps::prologue(row, args, z);
@@ -46,7 +40,7 @@ __global__ void __maxnreg__(registers_for<Steps>((kElements<Steps, N>)))
   Steps::epilogue(row, args, z);
   row.write(args.output, z);
   if (is_there(args.statistics) && (threadIdx.x | blockIdx.y) == 0 && own == index)
-    *reinterpret_cast<float2*>(row.start(args.statistics)) = {scale.mean, scale.rstd};
+    *reinterpret_cast<float2*>(place.in(args.statistics)) = {scale.mean, scale.rstd};
 }
 
 }  // namespace
@@ -54,10 +48,21 @@ __global__ void __maxnreg__(registers_for<Steps>((kElements<Steps, N>)))
 template <>
 void run(const ConditionedNormForward& args, const plan::ConditionedPlan& plan,
          const Context& context, std::byte* workspace) {
+  ConditionedNormForward own = args;
+  count_bytes(own.problem, own.residual, own.output, own.sum, own.statistics);
   for_each_conditioned_launch(
-      args, plan, [&](auto steps, auto pack, const Launch& shape, bool maps) {
-        launch<conditioned_forward<decltype(steps), decltype(pack)::value>>(
-            shape, context, args, plan.rows, reinterpret_cast<float4*>(workspace), maps);
+      args, plan, [&]<class Steps>(Steps, auto pack, const Launch& shape, bool maps) {
+        constexpr int N = decltype(pack)::value;
+        constexpr int kMost = plan::forward_packs(N, Steps::kConditioning);
+        const auto launch_with = [&](auto packs) {
+          launch<conditioned_forward<Steps, N, decltype(packs)::value>>(
+              shape, context, own, plan.rows, reinterpret_cast<float4*>(workspace), maps);
+        };
+        // An idle fifth pack would cost a sixth of the instructions.
+        if constexpr (kMost == 5) {
+          if (plan.rows.packs < kMost) return launch_with(std::integral_constant<int, 4>{});
+        }
+        launch_with(std::integral_constant<int, kMost>{});
       });
 }
 

@@ -1,8 +1,6 @@
 // A thread's columns of a conditioned row, as row_norm/conditioning.h takes them. Dtypes are
 // run-time values, and all of a thread's packs share a branch on one.
-//
-// Operands are read one after the other, which keeps few of them in registers. They are announced
-// to the cache beforehand, so that only the first read waits for memory.
+// Operands are read one after the other, which keeps few of them in registers.
 #pragma once
 
 #include "common/cuda/segments.cuh"
@@ -52,33 +50,68 @@ struct ScatteredSlice {
   }
 };
 
-// `kSums` are those of the columns, which a backward pass keeps from row to row.
-template <int N, int K, int kSums>
+// The kernels take strides in bytes, which halves the work of finding a row.
+template <class... Volumes>
+void count_bytes(ConditionedNorm& problem, Volumes&... others) {
+  const auto convert = [](auto& volume) {
+    for (std::int64_t& step : volume.strides) step *= size_of(volume.dtype);
+  };
+  for (ConstVolume* each : {&problem.input, &problem.weight, &problem.bias, &problem.scale,
+                            &problem.shift, &problem.gate, &problem.cos, &problem.sin})
+    convert(*each);
+  (convert(others), ...);
+}
+
+// Where one row is in each operand.
+struct RowPlace {
+  unsigned set;
+  unsigned outer;
+  unsigned inner;
+
+  __device__ __forceinline__ RowPlace(const ConditionedNorm& problem,
+                                      const plan::ConditionedRows& rows, unsigned own_set,
+                                      unsigned in_set)
+      : set(own_set),
+        outer(in_set / rows.by_inner),
+        inner(in_set - outer * static_cast<unsigned>(problem.rows[2])) {}
+
+  template <class AnyVolume>
+  [[nodiscard]] __device__ __forceinline__ char* in(const AnyVolume& operand) const {
+    return computed_once(const_cast<char*>(static_cast<const char*>(operand.data)) +
+                         set * static_cast<std::uint64_t>(operand.strides[0]) +
+                         outer * static_cast<std::uint64_t>(operand.strides[1]) +
+                         inner * static_cast<std::uint64_t>(operand.strides[2]));
+  }
+};
+
+template <DType D>
+__device__ __forceinline__ char* at_column(char* row, int column) {
+  return row + std::uint64_t{static_cast<unsigned>(column)} * kSizeOf<D>;
+}
+
+// In the place of a backward pass's Stages.
+struct Unstaged {
+  static constexpr bool kHasAny = false;
+};
+
+// It changes nothing unless it `acts`. `sums` has those of its columns, in a backward pass.
+template <int N, int K, class Stages = Unstaged, class ColumnSums = void>
 class ConditionedRow {
  public:
   using Device = Gpu;
   using Values = float[N * K];
   using Slice = ScatteredSlice<N, K>;
 
-  __device__ __forceinline__ ConditionedRow(const ConditionedNorm& problem,
-                                            const plan::ConditionedRows& rows, const Slice& slice)
-      : problem_(problem), rows_(rows), slice_(slice) {}
-
-  __device__ __forceinline__ void go_to(unsigned set, unsigned in_set, bool acts) {
-    set_ = set;
-    outer_ = in_set / rows_.by_inner;
-    inner_ = in_set - outer_ * static_cast<unsigned>(problem_.rows[2]);
-    acts_ = acts;
-  }
-
-  template <class AnyVolume>
-  [[nodiscard]] __device__ __forceinline__ char* start(const AnyVolume& operand) const {
-    const std::uint64_t first = set_ * static_cast<std::uint64_t>(operand.strides[0]) +
-                                outer_ * static_cast<std::uint64_t>(operand.strides[1]) +
-                                inner_ * static_cast<std::uint64_t>(operand.strides[2]);
-    return computed_once(const_cast<char*>(static_cast<const char*>(operand.data)) +
-                         (first << (operand.dtype == DType::float32 ? 2 : 1)));
-  }
+  __device__ __forceinline__ ConditionedRow(const ConditionedNorm& problem, const Slice& slice,
+                                            const RowPlace& place, bool acts,
+                                            const Stages* stages = nullptr,
+                                            ColumnSums* sums = nullptr)
+      : problem_(problem),
+        slice_(slice),
+        place_(place),
+        acts_(acts),
+        stages_(stages),
+        sums_(sums) {}
 
   template <class Body>
   __device__ __forceinline__ void each(Body body) const {
@@ -95,28 +128,20 @@ class ConditionedRow {
                                              Body body) const {
     if (problem_.rotated == problem_.width) return read(table, body);
     read_at(
-        table, [&](int k) { return in_table(k); },
+        table, [&](int k) { return rotates(k) ? slice_.column[k] : 0; },
         [&](int i, float value) { body(i, rotates(i / N) ? value : past); });
   }
 
   __device__ __forceinline__ void write(const Volume& operand, const Values& values) const {
     if (!is_there(operand)) return;
-    char* row = start(operand);
+    char* row = place_.in(operand);
     with_dtype(operand.dtype, [&](auto tag) {
       constexpr DType D = decltype(tag)::value;
       unrolled<K>([&](int k) {
         const auto pack = Pack<D, N>::round(values + k * N);
-        if (acts_ && slice_.has_pack(k)) pack.store_global(at(row, slice_.column[k], kSizeOf<D>));
+        if (acts_ && slice_.has_pack(k)) pack.store_global(at_column<D>(row, slice_.column[k]));
       });
     });
-  }
-
-  __device__ __forceinline__ void expect(const ConstVolume& operand) const {
-    if (is_there(operand)) expect_at(operand, [&](int k) { return slice_.column[k]; });
-  }
-
-  __device__ __forceinline__ void expect_table(const ConstVolume& table) const {
-    expect_at(table, [&](int k) { return in_table(k); });
   }
 
   __device__ __forceinline__ void round(DType dtype, Values& values) const {
@@ -130,7 +155,7 @@ class ConditionedRow {
         turned[i] = (i & distance) == 0 ? -values[i ^ distance] : values[i ^ distance];
       });
     };
-    if (N == 1 || rows_.is_paired) {
+    if (N == 1 || !problem_.interleaved) {
       by(N);
     } else {
       by(1);
@@ -140,64 +165,46 @@ class ConditionedRow {
   }
 
   template <class Term>
-  __device__ __forceinline__ void add(SetSum sum, Term term) {
-    if (acts_) each([&](int i) { sums[i].value[sum] = term(i, sums[i].value[sum]); });
+  __device__ __forceinline__ void add(SetSum sum, Term term) const {
+    if (acts_) each([&](int i) { sums_[i].value[sum] = term(i, sums_[i].value[sum]); });
   }
-
-  Sums<kSums> sums[N * K] = {};
 
  private:
-  static __device__ __forceinline__ char* at(char* row, int column, int size) {
-    return row + std::uint64_t{static_cast<unsigned>(column)} * size;
-  }
-
   [[nodiscard]] __device__ __forceinline__ bool rotates(int k) const {
     return slice_.column[k] < problem_.rotated;
-  }
-  [[nodiscard]] __device__ __forceinline__ int in_table(int k) const {
-    return rotates(k) ? slice_.column[k] : 0;
   }
 
   template <class ColumnOf, class Body>
   __device__ __forceinline__ void read_at(const ConstVolume& operand, ColumnOf column_of,
                                           Body body) const {
-    char* row = start(operand);
+    if constexpr (Stages::kHasAny) {
+      if (stages_->read(operand, body)) return;
+    }
+    char* row = place_.in(operand);
     with_dtype(operand.dtype, [&](auto tag) {
       constexpr DType D = decltype(tag)::value;
-      constexpr int kAtOnce = std::min(K, 16 / Pack<D, N>::kWords);  // as registers allow
-      unrolled<K / kAtOnce>([&](int batch) {
+      constexpr int kAtOnce = std::min(K, 20 / Pack<D, N>::kWords);  // as registers allow
+      unrolled<ceil_div(K, kAtOnce)>([&](int batch) {
         Pack<D, N> packs[kAtOnce];
-        const int first = batch * kAtOnce;
-        unrolled<kAtOnce>([&](int k) {
-          packs[k] = Pack<D, N>::load_global(at(row, column_of(first + k), kSizeOf<D>));
+        const auto for_each_pack = [&](auto step) {
+          unrolled<kAtOnce>([&](int k) {
+            if (batch * kAtOnce + k < K) step(packs[k], batch * kAtOnce + k);
+          });
+        };
+        for_each_pack([&](auto& pack, int k) {
+          pack = Pack<D, N>::load_global(at_column<D>(row, column_of(k)));
         });
-        unrolled<kAtOnce>([&](int k) { packs[k].for_each((first + k) * N, body); });
+        for_each_pack([&](const auto& pack, int k) { pack.for_each(k * N, body); });
       });
     });
   }
 
-  template <class ColumnOf>
-  __device__ __forceinline__ void expect_at(const ConstVolume& operand, ColumnOf column_of) const {
-    char* row = start(operand);
-    const int size = size_of(operand.dtype);
-    if (rows_.ahead < 4) {
-      unrolled<K>([&](int k) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(at(row, column_of(k), size)));
-      });
-    } else {
-      unrolled<K>([&](int k) {
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(at(row, column_of(k), size)));
-      });
-    }
-  }
-
   const ConditionedNorm& problem_;
-  const plan::ConditionedRows& rows_;
   const Slice& slice_;
-  unsigned set_ = 0;
-  unsigned outer_ = 0;
-  unsigned inner_ = 0;
-  bool acts_ = false;
+  const RowPlace& place_;
+  bool acts_;
+  const Stages* stages_;
+  ColumnSums* sums_;
 };
 
 // A team's statistic becomes its row's. If the row has several pieces, they meet at `pieces`: a

@@ -14,6 +14,8 @@ constexpr int kForwardThreads = 128;
 constexpr int kBackwardThreads = 256;
 // A block's first loads and its last sums take as long as that many turns.
 constexpr int kTurnsOfStart = 3;
+constexpr int kStages = 2;
+constexpr int kSpareBytes = 4 << 10;  // of an SM's shared memory, for its blocks' folds
 
 using Operands = std::initializer_list<ConstVolume>;
 
@@ -43,7 +45,7 @@ int pack_for(const ConditionedNorm& problem, DType normalized, Operands others,
 ConditionedPlan cut_rows(const ConditionedNorm& problem, int pack, bool is_backward,
                          int most_threads, const Card& card, const RowForced& forced) {
   const bool rotates = problem.conditioning == Conditioning::rotation;
-  const int holds = conditioned_elements(pack, is_backward, rotates) / pack;
+  const int holds = is_backward ? backward_packs(pack) : forward_packs(pack, problem.conditioning);
   const bool is_paired = rotates && (pack == 1 || !problem.interleaved);
   const int together = is_paired ? 2 : 1;
   const int most_packs = std::min(forced.packs.value_or(holds), holds) / together;
@@ -58,7 +60,10 @@ ConditionedPlan cut_rows(const ConditionedNorm& problem, int pack, bool is_backw
 
   const std::int64_t in_set = problem.rows[1] * problem.rows[2];
   const std::int64_t all = problem.rows[0] * in_set;
-  const int threads = is_backward ? std::min(kBackwardThreads, most_threads) : kForwardThreads;
+  // Each block leaves sums of all its columns, so wide teams take the largest blocks.
+  const int threads = !is_backward          ? kForwardThreads
+                      : cut.threads > kWarp ? most_threads
+                                            : std::min(kBackwardThreads, most_threads);
   const std::int64_t for_block = std::min(is_backward ? in_set : all, ceil_div(all, card.sms));
   ConditionedPlan plan = {
       .pack = pack,
@@ -71,7 +76,6 @@ ConditionedPlan cut_rows(const ConditionedNorm& problem, int pack, bool is_backw
                .in_set = static_cast<unsigned>(in_set),
                .all = static_cast<unsigned>(all),
                .packs = cut.packs * together,
-               .ahead = forced.ahead.value_or(1),
                .is_paired = is_paired,
                .inverse_width = inverse_of(problem.width)},
       .overlaps_launches = card.overlaps_launches};
@@ -81,6 +85,17 @@ ConditionedPlan cut_rows(const ConditionedNorm& problem, int pack, bool is_backw
     plan.statistics_bytes = all * plan.geometry.pieces * kStatisticBytes;
   check(plan.geometry, most_threads, card);
   return plan;
+}
+
+template <class Steps>
+ConditionedStaging lay_out_stage(const ConditionedNormBackward& args, int pack) {
+  ConditionedStaging staging = {.stage_bytes = kWarp * 2 * sizeof(float)};
+  for_each_stream<Steps>(args, [&](int stream, const ConstVolume& operand) {
+    if (pack == 1 || !is_there(operand)) return;
+    staging.streams[stream] = static_cast<int>(staging.stage_bytes);
+    staging.stage_bytes += kWarp * backward_packs(pack) * pack * size_of(operand.dtype);
+  });
+  return staging;
 }
 
 // The fewest blocks for each set that come within a twentieth of the shortest time.
@@ -122,10 +137,26 @@ ConditionedPlan make_plan(const ConditionedNormBackward& args, const Card& card,
                                                         : as_const(args.grad_gate)},
       forced);
   int sums = 0;
-  with_steps(args, [&]<class Steps>(Steps) { sums = Steps::kSetSums; });
-  const int most_threads = most_conditioned_threads(sums, true);
+  ConditionedStaging staging;
+  with_steps(args, [&]<class Steps>(Steps) {
+    sums = Steps::kSetSums;
+    staging = lay_out_stage<Steps>(args, pack);
+  });
+  const int entry_bytes = sums > 2 ? 16 : 8;
+  const int table_bytes = kWarp * set_sums_entries(pack) * entry_bytes;
+  staging.count = forced.stages.value_or(kStages);
+  staging.warp_bytes = staging.count * staging.stage_bytes;
+  staging.last_stage = staging.warp_bytes - staging.stage_bytes;
+  const int warp_bytes = std::max(static_cast<int>(staging.warp_bytes), table_bytes);
+  const int most_threads = std::min(most_conditioned_threads(sums, true),
+                                    (card.shared_bytes - kSpareBytes) / warp_bytes * kWarp);
+  require(most_threads > 0, "the stages do not fit in shared memory");
   ConditionedPlan plan = cut_rows(problem, pack, true, most_threads, card, forced);
   Geometry& geometry = plan.geometry;
+  staging.start = round_up(plan.shared_bytes, kAllBanks);
+  plan.rows.staging = staging;
+  plan.shared_bytes =
+      static_cast<int>(staging.start) + geometry.block_threads() / kWarp * warp_bytes;
 
   const std::int64_t sets = problem.rows[0];
   const std::int64_t turns = ceil_div<std::int64_t>(plan.rows.in_set, geometry.teams);
@@ -142,18 +173,16 @@ ConditionedPlan make_plan(const ConditionedNormBackward& args, const Card& card,
   const bool of_each = wants_gradients_of_each_set(args);
   const bool of_all = wants_gradients_of_all_sets(args);
   if (!of_each && !of_all) return plan;
-  const int entry_bytes = sums > 2 ? 16 : 8;
   plan.merge = {of_each ? merge_job(sets, problem.width, blocks, 1) : MergeJob{},
                 of_all ? merge_job(1, problem.width, geometry.row_blocks, 1) : MergeJob{}};
   plan.partials_bytes = geometry.row_blocks * problem.width * entry_bytes;
-  plan.shared_bytes =
-      std::max(plan.shared_bytes, geometry.block_threads() * kColumnsInRound * entry_bytes);
   return plan;
 }
 
 std::string describe(const ConditionedPlan& plan) {
   return "conditioned pack=" + std::to_string(plan.pack) + " " + describe(plan.geometry) +
-         " turns=" + std::to_string(plan.rows.turns);
+         " turns=" + std::to_string(plan.rows.turns) +
+         " stages=" + std::to_string(plan.rows.staging.count);
 }
 
 }  // namespace foldnorm::plan

@@ -9,10 +9,14 @@ namespace foldnorm::plan {
 
 struct RowForced;
 
-// The elements that a thread holds: as many as leave enough warps on an SM. A backward pass
-// keeps several values for each, and a rotation its partner too.
-constexpr int conditioned_elements(int pack, bool is_backward, bool rotates) {
-  return pack == 1 ? 8 : pack == 8 && !is_backward && !rotates ? 32 : 16;
+// The packs that a thread holds. Backward, it keeps up to five values for each element.
+constexpr int backward_packs(int pack) { return pack == 1 ? 8 : 16 / pack; }
+
+// Forward, 32 elements pay for its setup and its fold, but a rotation has two values for each. A
+// modulation has one pack more, so that a single warp takes rows of 1152 or 1280.
+constexpr int forward_packs(int pack, Conditioning conditioning) {
+  if (conditioning == Conditioning::rotation) return backward_packs(pack);
+  return pack == 1 ? 16 : 32 / pack + (conditioning == Conditioning::modulation ? 1 : 0);
 }
 
 // In a block. Backward, that many fill an SM's registers, and a residual's gate needs more.
@@ -20,8 +24,19 @@ constexpr int most_conditioned_threads(int set_sums, bool is_backward) {
   return is_backward && set_sums > 2 ? 384 : 512;
 }
 
-// The block's teams add up their sums of that many columns at a time.
-inline constexpr int kColumnsInRound = 4;
+// For each thread, when a block adds up its teams' sums. The last has the pack's column, and
+// spreads the threads over the banks.
+constexpr int set_sums_entries(int pack) { return pack + 1; }
+
+// Of a backward pass, in bytes of shared memory.
+struct ConditionedStaging {
+  int count = 1;  // of stages
+  unsigned start = 0;
+  unsigned warp_bytes = 0;
+  unsigned stage_bytes = 0;  // of one warp
+  unsigned last_stage = 0;
+  std::array<int, kStreams> streams = {};
+};
 
 struct ConditionedRows {
   Divisor by_inner;         // the rows along the last index
@@ -31,9 +46,9 @@ struct ConditionedRows {
   unsigned set_blocks = 1;  // backward
   int turns = 1;            // likewise
   int packs;
-  int ahead;       // backward: the turns by which loads are announced to the cache
   bool is_paired;  // a thread's packs come in pairs that rotate into each other
   float inverse_width;
+  ConditionedStaging staging = {};
 };
 
 struct ConditionedPlan {

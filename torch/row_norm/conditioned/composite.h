@@ -41,14 +41,14 @@ inline Tensors composite_conditioned_norm(const ConditionedOperands& operands,
                                           const ConditionedOptions& options, double eps,
                                           at::ScalarType out_dtype) {
   Tensor sum;
+  Tensor normalized = operands.input;
   if (present(operands.residual)) {
     const Tensor branch = operands.input.to(working_dtype(operands.input));
-    sum = (composite_scale(branch, operands.gate, 0) + *operands.residual)
-              .to(operands.residual->scalar_type())
-              .contiguous();
+    const Tensor total = composite_scale(branch, operands.gate, 0) + *operands.residual;
+    sum = total.to(operands.residual->scalar_type()).contiguous();
+    normalized = total + (sum - total).detach();  // so that its gradient is not rounded too
   }
-  const Tensor output =
-      composite_conditioned(sum.defined() ? sum : operands.input, operands, options, eps);
+  const Tensor output = composite_conditioned(normalized, operands, options, eps);
   at::DimVector order = result_order(operands, options);
   order.push_back(output.dim() - 1);
   at::DimVector places(order.size());
