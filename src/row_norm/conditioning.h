@@ -36,7 +36,8 @@ FOLDNORM_INLINE bool modulates_each_row(const ConditionedNormBackward& args) {
 // A column's sums over a set, where g is the gradient that reaches what is the same for its rows.
 enum SetSum : std::uint8_t { kSumOfGz, kSumOfG, kSumForGate };
 
-using Streams = std::array<const ConstVolume*, 2>;  // null or absent, if there are fewer
+inline constexpr int kMostStaged = 5;
+using Staged = std::array<const ConstVolume*, kMostStaged>;  // null or absent, if there are fewer
 
 // What all conditionings share. `z` holds what is normalized, or its normalized values.
 struct ConditionedSteps {
@@ -69,7 +70,7 @@ struct ConditionedSteps {
 // starts the second as that of what was normalized:
 //   prologue(row, args, z)    epilogue(row, args, z)
 //   through_epilogue(row, args, scale, z, g)    through_prologue(row, args, g)
-// streams(args) gives what those last two read for each row, beside the input and grad_output.
+// staged(args) gives the operands that a GPU should start to load before those steps need them.
 template <bool kAdds>
 struct Modulation : ConditionedSteps {
   using Math = RowNorm<Norm::layer>;  // RMSNorm takes the same steps with a mean of 0
@@ -96,8 +97,14 @@ struct Modulation : ConditionedSteps {
              [&](int i, const auto& found) FOLDNORM_LAMBDA { z[i] = found.value; });
   }
 
-  static FOLDNORM_INLINE Streams streams(const ConditionedNormBackward& args) {
-    return kAdds ? Streams{&args.grad_sum, &args.branch} : Streams{};
+  static FOLDNORM_INLINE Staged staged(const ConditionedNormForward& args) {
+    const ConditionedNorm& own = args.problem;
+    return {&own.weight, &own.bias, &own.scale, &own.shift, kAdds ? &own.gate : nullptr};
+  }
+
+  static FOLDNORM_INLINE Staged staged(const ConditionedNormBackward& args) {
+    return {&args.problem.input, &args.grad_output, kAdds ? &args.grad_sum : nullptr,
+            kAdds ? &args.branch : nullptr};
   }
 
   template <class Row, class Values = typename Row::Values>
@@ -215,8 +222,12 @@ struct Gating : ConditionedSteps {
       kIsBefore ? Conditioning::gate_before : Conditioning::gate_after;
   static constexpr int kSetSums = 1;
 
-  static FOLDNORM_INLINE Streams streams(const ConditionedNormBackward& args) {
-    return {&args.problem.gate};
+  static FOLDNORM_INLINE Staged staged(const ConditionedNormForward& args) {
+    return {&args.problem.weight};
+  }
+
+  static FOLDNORM_INLINE Staged staged(const ConditionedNormBackward& args) {
+    return {&args.problem.input, &args.grad_output, &args.problem.gate};
   }
 
   template <class Row, class Values = typename Row::Values>
@@ -303,8 +314,12 @@ struct Rotation : ConditionedSteps {
   static constexpr Conditioning kConditioning = Conditioning::rotation;
   static constexpr int kSetSums = 1;
 
-  static FOLDNORM_INLINE Streams streams(const ConditionedNormBackward& args) {
-    return {&args.problem.cos, &args.problem.sin};
+  static FOLDNORM_INLINE Staged staged(const ConditionedNormForward& args) {
+    return {&args.problem.weight, &args.problem.cos, &args.problem.sin};
+  }
+
+  static FOLDNORM_INLINE Staged staged(const ConditionedNormBackward& args) {
+    return {&args.problem.input, &args.grad_output, &args.problem.cos, &args.problem.sin};
   }
 
   template <class Row, class Values = typename Row::Values>
@@ -357,16 +372,13 @@ FOLDNORM_INLINE bool adds_residual(const ConditionedNormBackward& args) {
   return is_there(args.grad_sum) || is_there(args.grad_residual) || is_there(args.problem.gate);
 }
 
-inline constexpr int kStreams = 4;
-
-// Calls visit(a number below kStreams, the operand) for all that is read for each row.
-template <class Steps, class Visit>
-FOLDNORM_INLINE void for_each_stream(const ConditionedNormBackward& args, Visit visit) {
-  const auto [third, fourth] = Steps::streams(args);
-  visit(0, args.problem.input);
-  visit(1, args.grad_output);
-  if (third != nullptr) visit(2, *third);
-  if (fourth != nullptr) visit(3, *fourth);
+// Calls visit(its index, the operand).
+template <class Steps, class Args, class Visit>
+FOLDNORM_INLINE void for_each_staged(const Args& args, Visit visit) {
+  const Staged staged = Steps::staged(args);
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) FOLDNORM_LAMBDA {
+    (..., (staged[kIndex] != nullptr ? visit(kIndex, *staged[kIndex]) : void()));
+  }(std::make_integer_sequence<int, kMostStaged>{});
 }
 
 template <class Args, class Body>

@@ -391,10 +391,10 @@ def test_an_impossible_plan_is_refused(forced):
     ("form", "width", "words"),
     [
         *itertools.product(
-            FORMS, [256], ["scalar=1", "hopper=0 row_blocks=1", "stages=1 shared=48"]
+            FORMS, [256], ["scalar=1", "hopper=0 row_blocks=1", "stages=1 shared=64"]
         ),
         *itertools.product(
-            FORMS, [64], ["packs=2 teams=32 row_blocks=2", "stages=3 teams=8 row_blocks=1"]
+            FORMS, [64], ["packs=2 teams=32 row_blocks=2", "stages=3 teams=16 row_blocks=1"]
         ),
         *itertools.product(
             sorted(FORMS.keys() - {"rotary"}), [1160], ["threads=32 packs=2 teams=3"]

@@ -39,7 +39,9 @@ inline bool has_many_short_planes(const ImageTraffic& traffic, const Card& card)
 class Layers {
  protected:
   Layers(const ImageTraffic& traffic, const Card& card, const ImageForced& forced)
-      : traffic(traffic), problem(traffic.problem), card(card), forced(forced) {}
+      : traffic(traffic), problem(traffic.problem), card(card), forced(forced) {
+    require(problem.channels % forced.channels.value_or(1) == 0, "a layer divides the channels");
+  }
 
   [[nodiscard]] int grain_of(int channels) const {
     return forced.scalar == 1 ? 0 : traffic.grain(channels);

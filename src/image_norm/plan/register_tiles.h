@@ -71,12 +71,17 @@ class RegisterTileCuts : Layers {
         elements_of(kRegisterSplitThreads * (is_cached || traffic.is_backward() ? 1 : 2));
     const int channels = split_layer(in_block / problem.positions);
     const std::int64_t pieces = ceil_div(channels * problem.positions, in_block);
-    const bool is_good = traffic.is_backward() || load_ <= kSmallLoad / 2;
+    const bool is_small = load_ <= kSmallLoad / 2;
+    const bool is_good = traffic.is_backward() || is_small;
+    // Each piece of rows reads its sides again, and leaves sums for all its channels. On an H200
+    // shared tiles fold larger problems up to a sixth quicker.
+    const bool suits_rows = (is_small || (traffic.is_backward() && !has_sides(problem))) &&
+                            (pieces == 1 || 30 * pieces <= problem.positions);
     // A fold from memory is quicker in long pieces, which also leave fewer partial statistics.
-    const bool is_good_fold =
-        (is_cached || (traffic.is_planar() && pieces <= kMostRegisterPieces)) &&
-        (is_good || problem.positions >= 4 * kRegisterSplitThreads) &&
-        (traffic.is_planar() || pieces == 1 || 30 * pieces <= problem.positions);
+    const bool is_good_fold = traffic.is_planar()
+                                  ? (is_cached || pieces <= kMostRegisterPieces) &&
+                                        (is_good || problem.positions >= 4 * kRegisterSplitThreads)
+                                  : is_cached && suits_rows;
     if (step == Step::map ? !is_wanted(forced.register_map, is_good || pieces > 2)
                           : !is_wanted(forced.register_tile, is_good_fold)) {
       return std::nullopt;

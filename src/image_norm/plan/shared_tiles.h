@@ -98,7 +98,8 @@ class SharedTileCuts : Layers {
       wanted = std::min(ceil_div(real_tiles, std::max<std::int64_t>(2 * card.sms / units, 1)),
                         kMostSplitTiles);
     }
-    wanted = step == Step::map ? forced.map_tiles.value_or(2)
+    // A map of rows is up to a tenth quicker with one tile for each block.
+    wanted = step == Step::map ? forced.map_tiles.value_or(traffic.is_planar() ? 2 : 1)
                                : forced.tiles.value_or(static_cast<int>(wanted));
     cut.piece_tiles = static_cast<int>(ceil_div(real_tiles, ceil_div(real_tiles, wanted)));
     return cut;

@@ -33,13 +33,13 @@ __device__ __forceinline__ void keep_sums(const Sums<kSums>* sums,
 
 // `partials` is [block][column], or null if no gradient needs them.
 template <class Steps, int N>
-__global__ void __launch_bounds__(plan::most_conditioned_threads(Steps::kSetSums, true), 1)
+__global__ void __launch_bounds__(plan::most_conditioned_threads(Steps::kSetSums), 1)
     conditioned_backward(const __grid_constant__ ConditionedNormBackward args,
                          const __grid_constant__ plan::ConditionedRows rows, float4* pieces,
                          bool maps, Partial<Sums<Steps::kSetSums>>* partials) {
   using Math = typename Steps::Math;
   constexpr int K = plan::backward_packs(N);
-  using Stages = ConditionedStages<Steps, N, K>;
+  using Stages = ConditionedStages<Steps, ConditionedNormBackward, N, K>;
   using Row = ConditionedRow<N, K, Stages, Sums<Steps::kSetSums>>;
   const ConditionedNorm& problem = args.problem;
   const typename Row::Slice slice(problem, rows.packs,
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(plan::most_conditioned_threads(Steps::kSetSums
     const unsigned index = min(row_in(turn), rows.in_set - 1);
     const bool is_real = index == row_in(turn);
     const RowPlace place(problem, rows, set, index);
-    Row row(problem, slice, place, is_real && maps, &stages, sums);
+    Row row(problem, slice, place, is_real && maps, stages, sums);
     const RowScale saved = stages.saved();
     typename Row::Values z;
     typename Row::Values g;

@@ -1,4 +1,4 @@
-#include "row_norm/cuda/conditioned_row.cuh"
+#include "row_norm/cuda/conditioned_stages.cuh"
 
 namespace foldnorm::cuda {
 namespace {
@@ -17,7 +17,8 @@ __global__ void __maxnreg__(registers_for<Steps>(N* K))
                         const __grid_constant__ plan::ConditionedRows rows, float4* pieces,
                         bool maps) {
   using Math = typename Steps::Math;
-  using Row = ConditionedRow<N, K>;
+  using Stages = ConditionedStages<Steps, ConditionedNormForward, N, K>;
+  using Row = ConditionedRow<N, K, Stages>;
   const typename Row::Slice slice(args.problem, rows.packs,
                                   std::is_same_v<Steps, Rotation> && rows.is_paired, threadIdx.x,
                                   blockIdx.y);
@@ -26,21 +27,23 @@ __global__ void __maxnreg__(registers_for<Steps>(N* K))
   const unsigned index = min(own, rows.all - 1);
   const unsigned set = index / rows.by_set;
   const RowPlace place(args.problem, rows, set, index - set * rows.in_set);
-  Row row(args.problem, slice, place, own == index && maps);
+  const Stages stages(args, rows.staging);
+  Row row(args.problem, slice, place, own == index && maps, stages);
   await_previous_kernel();
+  stages.start_copying(slice, place);
 
   typename Row::Values z;
   Steps::prologue(row, args, z);
   TeamFold fold(shared_memory(), 1);
   const auto total = join_pieces(fold(fold_slice<Math>(slice, z)),
                                  pieces + std::uint64_t{index} * gridDim.y, own == index, maps);
-  if (!maps) return;
+  if (!maps) return stages.finish();
   const RowScale scale = conditioned_scale<Math>(args, total, rows.inverse_width);
+  if (is_there(args.statistics) && (threadIdx.x | blockIdx.y) == 0 && own == index)
+    *reinterpret_cast<float2*>(place.in(args.statistics)) = {scale.mean, scale.rstd};
   Steps::template normalize<Math>(row, scale, z);
   Steps::epilogue(row, args, z);
   row.write(args.output, z);
-  if (is_there(args.statistics) && (threadIdx.x | blockIdx.y) == 0 && own == index)
-    *reinterpret_cast<float2*>(place.in(args.statistics)) = {scale.mean, scale.rstd};
 }
 
 }  // namespace

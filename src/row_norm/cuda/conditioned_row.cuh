@@ -89,13 +89,8 @@ __device__ __forceinline__ char* at_column(char* row, int column) {
   return row + std::uint64_t{static_cast<unsigned>(column)} * kSizeOf<D>;
 }
 
-// In the place of a backward pass's Stages.
-struct Unstaged {
-  static constexpr bool kHasAny = false;
-};
-
 // It changes nothing unless it `acts`. `sums` has those of its columns, in a backward pass.
-template <int N, int K, class Stages = Unstaged, class ColumnSums = void>
+template <int N, int K, class Stages, class ColumnSums = void>
 class ConditionedRow {
  public:
   using Device = Gpu;
@@ -103,8 +98,7 @@ class ConditionedRow {
   using Slice = ScatteredSlice<N, K>;
 
   __device__ __forceinline__ ConditionedRow(const ConditionedNorm& problem, const Slice& slice,
-                                            const RowPlace& place, bool acts,
-                                            const Stages* stages = nullptr,
+                                            const RowPlace& place, bool acts, const Stages& stages,
                                             ColumnSums* sums = nullptr)
       : problem_(problem),
         slice_(slice),
@@ -178,7 +172,7 @@ class ConditionedRow {
   __device__ __forceinline__ void read_at(const ConstVolume& operand, ColumnOf column_of,
                                           Body body) const {
     if constexpr (Stages::kHasAny) {
-      if (stages_->read(operand, body)) return;
+      if (stages_.read(operand, body)) return;
     }
     char* row = place_.in(operand);
     with_dtype(operand.dtype, [&](auto tag) {
@@ -203,7 +197,7 @@ class ConditionedRow {
   const Slice& slice_;
   const RowPlace& place_;
   bool acts_;
-  const Stages* stages_;
+  const Stages& stages_;
   ColumnSums* sums_;
 };
 

@@ -92,6 +92,12 @@ BlockSize choose_block(const ChannelTraffic& traffic, std::int64_t position_byte
   if (input_bytes <= kSmallBytes && problem.channels <= kFewChannels) {
     block = {std::min(block.tile_bytes, kLeastTileBytes * (is_backward ? 2 : 1)), kThreads / 2};
   }
+  // An activation leaves few instructions for a thread's setup. On an H200 this gains up to a
+  // sixth.
+  if (is_fused(problem.epilogue) && size == 2 && input_bytes > kSmallBytes &&
+      problem.channels <= kFewChannels * (is_backward ? 4 : 2)) {
+    block = {std::min(block.tile_bytes, 3 * kLeastTileBytes), kThreads / 2};
+  }
   // Segments that start within a sector waste one each, so long ones are up to a fifth quicker.
   // The 16-bit backward pass is bound by instructions instead.
   if (input_bytes > kSmallBytes && problem.positions * size % kSectorBytes != 0 &&

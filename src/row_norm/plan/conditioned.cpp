@@ -1,4 +1,4 @@
-// The figures beside the constants are from an H100.
+// The figures beside the constants are from an H200.
 #include "row_norm/plan/conditioned.h"
 
 #include <algorithm>
@@ -10,11 +10,12 @@
 namespace foldnorm::plan {
 namespace {
 
+// Twice as many are up to a sixth slower forward, and 6% backward.
 constexpr int kForwardThreads = 128;
 constexpr int kBackwardThreads = 256;
 // A block's first loads and its last sums take as long as that many turns.
 constexpr int kTurnsOfStart = 3;
-constexpr int kStages = 2;
+constexpr int kStages = 2;            // one is a sixth slower, and three are no quicker
 constexpr int kSpareBytes = 4 << 10;  // of an SM's shared memory, for its blocks' folds
 
 using Operands = std::initializer_list<ConstVolume>;
@@ -42,10 +43,49 @@ int pack_for(const ConditionedNorm& problem, DType normalized, Operands others,
   return allows(4) ? 4 : 1;
 }
 
-ConditionedPlan cut_rows(const ConditionedNorm& problem, int pack, bool is_backward,
-                         int most_threads, const Card& card, const RowForced& forced) {
+// What a block of a pass needs, whatever its rows' cut.
+struct BlockNeeds {
+  bool is_backward;
+  int holds;         // packs for each thread
+  int set_sums = 0;  // for each column
+  ConditionedStaging staging = {};
+  int warp_bytes = 0;  // of shared memory
+  int most_threads = 0;
+
+  [[nodiscard]] int entry_bytes() const { return set_sums > 2 ? 16 : 8; }
+};
+
+template <class Args>
+BlockNeeds needs_of(const Args& args, int pack, const Card& card, const RowForced& forced) {
+  constexpr bool kIsBackward = std::is_same_v<Args, ConditionedNormBackward>;
+  BlockNeeds needs = {kIsBackward, kIsBackward ? backward_packs(pack)
+                                               : forward_packs(pack, args.problem.conditioning)};
+  ConditionedStaging& staging = needs.staging;
+  staging.count = kIsBackward ? forced.stages.value_or(kStages) : 1;
+  staging.stage_bytes = kIsBackward ? kWarp * sizeof(RowScale) : 0;
+  with_steps(args, [&]<class Steps>(Steps) {
+    needs.set_sums = kIsBackward ? Steps::kSetSums : 0;
+    for_each_staged<Steps>(args, [&](int index, const ConstVolume& operand) {
+      if (pack == 1 || !is_there(operand)) return;
+      staging.operands[index] = static_cast<int>(staging.stage_bytes);
+      staging.stage_bytes += kWarp * needs.holds * pack * size_of(operand.dtype);
+    });
+  });
+  staging.warp_bytes = staging.count * staging.stage_bytes;
+  staging.last_stage = staging.warp_bytes - staging.stage_bytes;
+  const int table_bytes = kIsBackward ? kWarp * set_sums_entries(pack) * needs.entry_bytes() : 1;
+  needs.warp_bytes = std::max(static_cast<int>(staging.warp_bytes), table_bytes);
+  needs.most_threads = std::min(most_conditioned_threads(needs.set_sums),
+                                (card.shared_bytes - kSpareBytes) / needs.warp_bytes * kWarp);
+  require(needs.most_threads > 0, "the stages do not fit in shared memory");
+  return needs;
+}
+
+ConditionedPlan cut_rows(const ConditionedNorm& problem, int pack, const BlockNeeds& needs,
+                         const Card& card, const RowForced& forced) {
   const bool rotates = problem.conditioning == Conditioning::rotation;
-  const int holds = is_backward ? backward_packs(pack) : forward_packs(pack, problem.conditioning);
+  const int holds = needs.holds;
+  const int most_threads = needs.most_threads;
   const bool is_paired = rotates && (pack == 1 || !problem.interleaved);
   const int together = is_paired ? 2 : 1;
   const int most_packs = std::min(forced.packs.value_or(holds), holds) / together;
@@ -60,11 +100,13 @@ ConditionedPlan cut_rows(const ConditionedNorm& problem, int pack, bool is_backw
 
   const std::int64_t in_set = problem.rows[1] * problem.rows[2];
   const std::int64_t all = problem.rows[0] * in_set;
-  // Each block leaves sums of all its columns, so wide teams take the largest blocks.
-  const int threads = !is_backward          ? kForwardThreads
-                      : cut.threads > kWarp ? most_threads
-                                            : std::min(kBackwardThreads, most_threads);
-  const std::int64_t for_block = std::min(is_backward ? in_set : all, ceil_div(all, card.sms));
+  // Each block leaves sums of all its columns, so wide teams with several take the largest blocks.
+  const int threads =
+      needs.set_sums > 1 && cut.threads > kWarp
+          ? most_threads
+          : std::min(needs.is_backward ? kBackwardThreads : kForwardThreads, most_threads);
+  const std::int64_t for_block =
+      std::min(needs.is_backward ? in_set : all, ceil_div(all, card.sms));
   ConditionedPlan plan = {
       .pack = pack,
       .geometry = {.packs = cut.packs * together,
@@ -77,25 +119,17 @@ ConditionedPlan cut_rows(const ConditionedNorm& problem, int pack, bool is_backw
                .all = static_cast<unsigned>(all),
                .packs = cut.packs * together,
                .is_paired = is_paired,
-               .inverse_width = inverse_of(problem.width)},
+               .inverse_width = inverse_of(problem.width),
+               .staging = needs.staging},
       .overlaps_launches = card.overlaps_launches};
   plan.geometry.row_blocks = ceil_div(all, plan.geometry.teams);
-  plan.shared_bytes = plan.geometry.fold_bytes();
+  const int start = round_up(plan.geometry.fold_bytes(), kAllBanks);
+  plan.rows.staging.start = start;
+  plan.shared_bytes = start + plan.geometry.block_threads() / kWarp * needs.warp_bytes;
   if (plan.geometry.pieces > 1)
     plan.statistics_bytes = all * plan.geometry.pieces * kStatisticBytes;
   check(plan.geometry, most_threads, card);
   return plan;
-}
-
-template <class Steps>
-ConditionedStaging lay_out_stage(const ConditionedNormBackward& args, int pack) {
-  ConditionedStaging staging = {.stage_bytes = kWarp * 2 * sizeof(float)};
-  for_each_stream<Steps>(args, [&](int stream, const ConstVolume& operand) {
-    if (pack == 1 || !is_there(operand)) return;
-    staging.streams[stream] = static_cast<int>(staging.stage_bytes);
-    staging.stage_bytes += kWarp * backward_packs(pack) * pack * size_of(operand.dtype);
-  });
-  return staging;
 }
 
 // The fewest blocks for each set that come within a twentieth of the shortest time.
@@ -120,7 +154,7 @@ ConditionedPlan make_plan(const ConditionedNormForward& args, const Card& card,
   const DType normalized = is_there(args.sum) ? args.sum.dtype : args.problem.input.dtype;
   const int pack = pack_for(args.problem, normalized,
                             {args.residual, as_const(args.output), as_const(args.sum)}, forced);
-  return cut_rows(args.problem, pack, false, most_conditioned_threads(0, false), card, forced);
+  return cut_rows(args.problem, pack, needs_of(args, pack, card, forced), card, forced);
 }
 
 ConditionedPlan make_plan(const ConditionedNormBackward& args, const Card& card,
@@ -136,27 +170,10 @@ ConditionedPlan make_plan(const ConditionedNormBackward& args, const Card& card,
        problem.conditioning == Conditioning::modulation ? if_streamed(args.grad_gate)
                                                         : as_const(args.grad_gate)},
       forced);
-  int sums = 0;
-  ConditionedStaging staging;
-  with_steps(args, [&]<class Steps>(Steps) {
-    sums = Steps::kSetSums;
-    staging = lay_out_stage<Steps>(args, pack);
-  });
-  const int entry_bytes = sums > 2 ? 16 : 8;
-  const int table_bytes = kWarp * set_sums_entries(pack) * entry_bytes;
-  staging.count = forced.stages.value_or(kStages);
-  staging.warp_bytes = staging.count * staging.stage_bytes;
-  staging.last_stage = staging.warp_bytes - staging.stage_bytes;
-  const int warp_bytes = std::max(static_cast<int>(staging.warp_bytes), table_bytes);
-  const int most_threads = std::min(most_conditioned_threads(sums, true),
-                                    (card.shared_bytes - kSpareBytes) / warp_bytes * kWarp);
-  require(most_threads > 0, "the stages do not fit in shared memory");
-  ConditionedPlan plan = cut_rows(problem, pack, true, most_threads, card, forced);
+  const BlockNeeds needs = needs_of(args, pack, card, forced);
+  const int most_threads = needs.most_threads;
+  ConditionedPlan plan = cut_rows(problem, pack, needs, card, forced);
   Geometry& geometry = plan.geometry;
-  staging.start = round_up(plan.shared_bytes, kAllBanks);
-  plan.rows.staging = staging;
-  plan.shared_bytes =
-      static_cast<int>(staging.start) + geometry.block_threads() / kWarp * warp_bytes;
 
   const std::int64_t sets = problem.rows[0];
   const std::int64_t turns = ceil_div<std::int64_t>(plan.rows.in_set, geometry.teams);
@@ -175,7 +192,7 @@ ConditionedPlan make_plan(const ConditionedNormBackward& args, const Card& card,
   if (!of_each && !of_all) return plan;
   plan.merge = {of_each ? merge_job(sets, problem.width, blocks, 1) : MergeJob{},
                 of_all ? merge_job(1, problem.width, geometry.row_blocks, 1) : MergeJob{}};
-  plan.partials_bytes = geometry.row_blocks * problem.width * entry_bytes;
+  plan.partials_bytes = geometry.row_blocks * problem.width * needs.entry_bytes();
   return plan;
 }
 

@@ -20,22 +20,20 @@ constexpr int forward_packs(int pack, Conditioning conditioning) {
 }
 
 // In a block. Backward, that many fill an SM's registers, and a residual's gate needs more.
-constexpr int most_conditioned_threads(int set_sums, bool is_backward) {
-  return is_backward && set_sums > 2 ? 384 : 512;
-}
+constexpr int most_conditioned_threads(int set_sums) { return set_sums > 2 ? 384 : 512; }
 
 // For each thread, when a block adds up its teams' sums. The last has the pack's column, and
 // spreads the threads over the banks.
 constexpr int set_sums_entries(int pack) { return pack + 1; }
 
-// Of a backward pass, in bytes of shared memory.
+// In bytes of shared memory.
 struct ConditionedStaging {
   int count = 1;  // of stages
   unsigned start = 0;
   unsigned warp_bytes = 0;
   unsigned stage_bytes = 0;  // of one warp
   unsigned last_stage = 0;
-  std::array<int, kStreams> streams = {};
+  std::array<int, kMostStaged> operands = {};
 };
 
 struct ConditionedRows {
