@@ -222,9 +222,7 @@ struct Gating : ConditionedSteps {
       kIsBefore ? Conditioning::gate_before : Conditioning::gate_after;
   static constexpr int kSetSums = 1;
 
-  static FOLDNORM_INLINE Staged staged(const ConditionedNormForward& args) {
-    return {&args.problem.weight};
-  }
+  static FOLDNORM_INLINE Staged staged(const ConditionedNormForward& /*args*/) { return {}; }
 
   static FOLDNORM_INLINE Staged staged(const ConditionedNormBackward& args) {
     return {&args.problem.input, &args.grad_output, &args.problem.gate};

@@ -12,10 +12,10 @@ struct RowForced;
 // The packs that a thread holds. Backward, it keeps up to five values for each element.
 constexpr int backward_packs(int pack) { return pack == 1 ? 8 : 16 / pack; }
 
-// Forward, 32 elements pay for its setup and its fold, but a rotation has two values for each. A
-// modulation has one pack more, so that a single warp takes rows of 1152 or 1280.
+// Forward, 32 elements pay for its setup and its fold. A modulation has one pack more, so that a
+// single warp takes rows of 1152 or 1280.
 constexpr int forward_packs(int pack, Conditioning conditioning) {
-  if (conditioning == Conditioning::rotation) return backward_packs(pack);
+  if (conditioning == Conditioning::rotation && pack < 8) return backward_packs(pack);  // or spill
   return pack == 1 ? 16 : 32 / pack + (conditioning == Conditioning::modulation ? 1 : 0);
 }
 
