@@ -312,9 +312,8 @@ struct Rotation : ConditionedSteps {
   static constexpr Conditioning kConditioning = Conditioning::rotation;
   static constexpr int kSetSums = 1;
 
-  static FOLDNORM_INLINE Staged staged(const ConditionedNormForward& args) {
-    return {&args.problem.weight, &args.problem.cos, &args.problem.sin};
-  }
+  // Staging the tables would cost as many instructions as it saves in waiting.
+  static FOLDNORM_INLINE Staged staged(const ConditionedNormForward& /*args*/) { return {}; }
 
   static FOLDNORM_INLINE Staged staged(const ConditionedNormBackward& args) {
     return {&args.problem.input, &args.grad_output, &args.problem.cos, &args.problem.sin};

@@ -7,7 +7,6 @@ namespace {
 template <class Steps>
 constexpr int registers_for(int elements) {
   if (elements < 32) return 64;
-  if (Steps::kConditioning == Conditioning::rotation) return 128;
   if (Steps::kConditioning != Conditioning::modulation) return 96;
   return std::is_same_v<Steps, Modulation<true>> && elements > 32 ? 96 : 80;
 }

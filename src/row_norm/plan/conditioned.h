@@ -13,9 +13,9 @@ struct RowForced;
 constexpr int backward_packs(int pack) { return pack == 1 ? 8 : 16 / pack; }
 
 // Forward, 32 elements pay for its setup and its fold. A modulation has one pack more, so that a
-// single warp takes rows of 1152 or 1280.
+// single warp takes rows of 1152 or 1280. A rotation keeps two values for each, and so has half.
 constexpr int forward_packs(int pack, Conditioning conditioning) {
-  if (conditioning == Conditioning::rotation && pack < 8) return backward_packs(pack);  // or spill
+  if (conditioning == Conditioning::rotation) return backward_packs(pack);
   return pack == 1 ? 16 : 32 / pack + (conditioning == Conditioning::modulation ? 1 : 0);
 }
 
