@@ -21,8 +21,8 @@ void check_epilogue(const RowEpilogue& epilogue, Norm norm) {
   if (!PlainGates::has(epilogue.activation)) refuse("the row norms have no leaky_relu");
   const RowEpilogue plain = {epilogue.activation};
   if (norm != Norm::rms && epilogue != plain) refuse("only RMSNorm has a length and most_rstd");
-  if (!(epilogue.length >= 0 && epilogue.most_rstd > 0))
-    refuse("length must not be negative, and most_rstd must be positive");
+  const bool is_valid = epilogue.length >= 0 && epilogue.most_rstd > 0;  // and neither is NaN
+  if (!is_valid) refuse("length must not be negative, and most_rstd must be positive");
 }
 
 }  // namespace

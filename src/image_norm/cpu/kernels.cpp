@@ -179,6 +179,8 @@ void differentiate_image(const ImageNormBackward& args, const plan::CpuPlan& pla
   const bool for_input = args.grad_input.data != nullptr;
   auto* partials = plan.partials_bytes > 0 ? reinterpret_cast<WideSums<4>*>(workspace) : nullptr;
   if (partials != nullptr) std::memset(workspace, 0, plan.partials_bytes);
+  const bool folds =
+      !is_frozen(problem) || wants_parameter_gradients(args) || args.grad_residual.data != nullptr;
 
   tasks.for_each([&](std::int64_t sample, Range channels, Range positions, std::int64_t row) {
     const Part<Family> part(problem, sample, channels, positions);
@@ -187,10 +189,11 @@ void differentiate_image(const ImageNormBackward& args, const plan::CpuPlan& pla
     WideSums<4> groups[kCpuLayer];
     std::memset(groups, 0,
                 (group_of(problem, channels.end - 1) + 1 - first_group) * sizeof(*groups));
-    part.fold_gradient(args, terms_of, [&](int c, int group, const Sums<4>& some) FOLDNORM_LAMBDA {
+    const auto take = [&](int c, int group, const Sums<4>& some) FOLDNORM_LAMBDA {
       groups[group - first_group].add(some);
       if (partials != nullptr) partials[row + c].add(some);
-    });
+    };
+    if (folds) part.fold_gradient(args, terms_of, take);
     if (plan.is_split || !for_input) return;
     part.map(args, [&](int c, int group) FOLDNORM_LAMBDA {
       return math.pulled(terms_of(c, group), c, groups[group - first_group].rounded(), {});

@@ -16,7 +16,7 @@ using plan::LossTiling;
 
 // Labels take few bytes, so their kernels are short of issue slots and registers. They leave the
 // cross entropy to kernels of its own, which is 3 to 6% quicker.
-enum class LossKernel { dense, labels, labels_with_entropy };
+enum class LossKernel : std::uint8_t { dense, labels, labels_with_entropy };
 
 template <LossKernel kKernel>
 __device__ __forceinline__ bool has_entropy(const OverlapLoss& problem) {
