@@ -88,8 +88,12 @@ def layer_norm(
     `group_norm`.
     """
     fused, after = (None, None) if activation is None else split(activation)
-    norm = (input, None, _as_sequence(normalized_shape), weight, bias, eps, True, weight_offset)
-    output: Tensor = call("row_norm", *norm, out_dtype, fused, None, scale, shift)[0]
+    shape = _as_sequence(normalized_shape)
+    # Unpacking a tuple of the arguments would cost a small call 3%.
+    output: Tensor = call(
+        "row_norm", input, None, shape, weight, bias, eps, True, weight_offset, out_dtype,
+        fused, None, scale, shift,
+    )[0]  # fmt: skip
     return output if after is None else after(output)
 
 
@@ -122,8 +126,11 @@ def rms_norm(
     `eps=None` means float32's epsilon, or float64's for float64 input.
     """
     fused, after = (None, None) if activation is None else split(activation)
-    norm = (input, None, _as_sequence(normalized_shape), weight, None, eps, False, weight_offset)
-    output: Tensor = call("row_norm", *norm, out_dtype, fused, None, scale, shift)[0]
+    shape = _as_sequence(normalized_shape)
+    output: Tensor = call(
+        "row_norm", input, None, shape, weight, None, eps, False, weight_offset, out_dtype,
+        fused, None, scale, shift,
+    )[0]  # fmt: skip
     return output if after is None else after(output)
 
 

@@ -31,9 +31,11 @@ def group_norm(
     PyTorch's modules for them. Any other name, function, module or module's class is applied
     afterwards.
     """
-    fused, slope, after = split_sloped(activation)
-    norm = (input, num_groups, weight, bias, eps, fused, out_dtype, slope)
-    output: Tensor = call("group_norm", *norm, input_bias, residual, scale, shift)
+    fused, slope, after = (None, None, None) if activation is None else split_sloped(activation)
+    output: Tensor = call(
+        "group_norm", input, num_groups, weight, bias, eps, fused, out_dtype, slope,
+        input_bias, residual, scale, shift,
+    )  # fmt: skip
     return output if after is None else after(output)
 
 
