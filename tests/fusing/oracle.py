@@ -84,3 +84,14 @@ def operators_in(call, *inputs):
 
 def summary(report):
     return [" ".join([each.operator, *each.took]) for each in report.fused]
+
+
+def check_found(function, shapes, expected, device):
+    """That it becomes the one kernel which `expected` summarizes, with the original's results."""
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    assert summary(foldnorm.explain(function, *inputs)) == [expected]
+    fused = foldnorm.fuse(function)
+    found, right = step(fused, *inputs), step(function, *inputs)
+    assert_same(found, right)
+    assert found[0].stride() == right[0].stride()
+    assert kernel_calls(fused, *inputs) == 1

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 import foldnorm
 
 from common.oracle import channels_last
-from fusing.oracle import assert_same, kernel_calls, step, summary
+from fusing.oracle import assert_same, check_found, kernel_calls, step, summary
 
 ROWS, IMAGES, VECTOR = (3, 5, 8), (2, 8, 4, 6), (8,)
 
@@ -114,14 +114,7 @@ def inputs_of(shapes, device, dtype=torch.float32):
 
 @pytest.mark.parametrize("name", FOUND)
 def test_found(name, device):
-    function, shapes, expected = FOUND[name]
-    inputs = [each.requires_grad_() for each in inputs_of(shapes, device)]
-    assert summary(foldnorm.explain(function, *inputs)) == [expected]
-    fused = foldnorm.fuse(function)
-    found, right = step(fused, *inputs), step(function, *inputs)
-    assert_same(found, right)
-    assert found[0].stride() == right[0].stride()
-    assert kernel_calls(fused, *inputs) == 1
+    check_found(*FOUND[name], device)
 
 
 @pytest.mark.parametrize(

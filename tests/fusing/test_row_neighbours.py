@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 import foldnorm
 
-from fusing.oracle import assert_same, kernel_calls, step, summary
+from fusing.oracle import assert_same, check_found, kernel_calls, step, summary
 
 ROWS, SIDE, HEADS, VECTOR = (3, 5, 8), (3, 1, 8), (3, 5, 2, 8), (8,)
 
@@ -112,14 +112,7 @@ FOUND = {
 
 @pytest.mark.parametrize("name", FOUND)
 def test_found(name, device):
-    function, shapes, expected = FOUND[name]
-    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
-    assert summary(foldnorm.explain(function, *inputs)) == [expected]
-    fused = foldnorm.fuse(function)
-    found, right = step(fused, *inputs), step(function, *inputs)
-    assert_same(found, right)
-    assert found[0].stride() == right[0].stride()
-    assert kernel_calls(fused, *inputs) == 1
+    check_found(*FOUND[name], device)
 
 
 @pytest.mark.parametrize("name", ["DiT", "Mamba", "DeltaNet", "Qwen", "Flux", "partly"])
