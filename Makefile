@@ -9,6 +9,7 @@ CUDA ?= IF_GPU
 CPU ?= NATIVE
 CMAKE_OPTIONS ?=
 PYTEST_OPTIONS ?=
+WHEEL_OPTIONS ?=
 OPTIONAL ?= requirements/optional.txt
 
 # Borrowed packages have their commands beside $(PYTHON).
@@ -26,7 +27,7 @@ INSTALL = $(PIP_INSTALL) --verbose --no-index --no-deps --no-build-isolation \
 	FOLDNORM_CPU_KERNELS=$(CPU) $(CMAKE_OPTIONS))
 PYTEST = $(VENV_PYTHON) -m pytest --numprocesses auto --maxprocesses 12 --dist loadgroup
 
-.PHONY: run test test-all bench build test-packages lint format sanitize clean
+.PHONY: run test test-all bench build wheel test-packages lint format sanitize clean
 
 run: build
 	foldnorm compare examples/tanimoto.py examples/layer_norm.py examples/evo_norm.py
@@ -52,6 +53,10 @@ build: $(VENV)/ready
 		|| echo "Going on without requirements/readers.txt, so FPS and SMILES files cannot be read."
 	@$(INSTALL)
 	@foldnorm info
+
+wheel: $(VENV)/ready
+	@$(PIP_INSTALL) --quiet --requirement requirements/build.txt --requirement requirements/wheel.txt
+	$(VENV_PYTHON) tools/build_wheel.py $(BUILD)/wheel $(if $(filter OFF,$(CUDA)),--cpu) $(WHEEL_OPTIONS)
 
 # PyTorch is named, or pip would replace it with the one that the latest torchvision asks for.
 test-packages: $(VENV)/ready

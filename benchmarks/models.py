@@ -20,6 +20,7 @@ import foldnorm
 
 BFLOAT16 = torch.bfloat16
 NEW_TOKENS = 32
+ROUNDS = 5
 
 
 @dataclass
@@ -177,10 +178,10 @@ def _warm_up() -> list[float]:
 
 
 def _measure() -> tuple[float, float]:
-    """A step's ms, and its peak in GiB."""
+    """A step's ms in one turn, and its peak in GiB."""
     steps = 1 if _seconds(_workload.call) > 0.3 else 3
     torch.cuda.reset_peak_memory_stats()
-    seconds = statistics.median(_seconds(_workload.call, steps) for _ in range(3))
+    seconds = _seconds(_workload.call, steps)
     peak = torch.cuda.max_memory_allocated() / 2**30
     torch.cuda.empty_cache()
     return 1e3 * seconds, peak
@@ -215,8 +216,10 @@ def main() -> None:
         started = {job: worker.submit(_warm_up) for job, worker in jobs.items() if job[1] in modes}
         first |= {job: each.result() for job, each in started.items()}
     print(f"On {torch.cuda.get_device_name()}: model, mode, ms, peak GiB, seconds of first calls")
+    # A warm card lowers its clock by several percent, so no mode may always come last.
+    rounds = [{job: w.submit(_measure).result() for job, w in jobs.items()} for _ in range(ROUNDS)]
     for job, worker in jobs.items():
-        milliseconds, peak = worker.submit(_measure).result()
+        milliseconds, peak = map(statistics.median, zip(*(r[job] for r in rounds), strict=True))
         print(
             *job,
             f"{milliseconds:.2f} {peak:.2f}",

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from foldnorm import _build
+from foldnorm._target import Target
 
 ROOT = Path(__file__).absolute().parent.parent
 Job = tuple[Path, list[str]]
@@ -64,8 +65,13 @@ def binding_job(scratch: Path) -> Job:
     whole = scratch / "binding.cpp"
     sources = [*sorted(ROOT.glob("torch/**/*.cpp")), *ROOT.glob("torch/include/foldnorm/*.h")]
     whole.write_text("".join(f'#include "{source}"  // NOLINT\n' for source in sources))
-    flags = [flag for flag in _build.compiler_flags() if flag != "-fopenmp"]
-    return whole, [*flags, f"-I{ROOT}/include", f"-I{ROOT}/torch", *_build.include_flags()]
+    flags = [flag for flag in Target.running().flags() if flag != "-fopenmp"]
+    return whole, [
+        *flags,
+        f"-I{ROOT}/include",
+        f"-I{ROOT}/torch",
+        *Target.running().include_flags(_build.native_folder()),
+    ]
 
 
 def passes(job: Job) -> bool:

@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import os
 import threading
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -12,7 +13,12 @@ from typing import Any, NoReturn
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from foldnorm import _build, _cache, _nested
+from foldnorm import _build, _nested
+
+_ON_ROCM = (
+    "foldnorm has no kernels for ROCm. On an AMD card its operators run as plain PyTorch formulas, "
+    "which are slower than PyTorch's own layers: keep those, and use torch.compile alone."
+)
 
 _module: ModuleType | None = None
 _loading = threading.Lock()
@@ -23,7 +29,7 @@ os.register_at_fork(
 
 
 def load() -> ModuleType:
-    """The binding's module, compiled first if the cache has none."""
+    """The binding's module, compiled first if neither the wheel nor the cache has it."""
     return _module or _load_from(_build.build())
 
 
@@ -43,6 +49,8 @@ def _load_from(library: Path) -> ModuleType:
                 raise _build.BuildError(f"foldnorm cannot load its libraries: {error}") from error
             vars(torch.ops.foldnorm).pop("__getattr__", None)
             _module = module
+            if torch.version.hip is not None:
+                warnings.warn(_ON_ROCM, stacklevel=1)
     return _module
 
 
@@ -52,7 +60,7 @@ def offer_operators() -> None:
     vars(torch.ops.foldnorm)["__getattr__"] = _load_on_lookup
     # Lookups from C++, as by AOTInductor's runtime, do not pass there.
     with suppress(_build.BuildError):
-        if _cache.holds(library := _build.binding_path()):
+        if _build.is_ready(library := _build.binding_path()):
             _load_from(library)
 
 

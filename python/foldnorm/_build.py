@@ -1,13 +1,11 @@
-"""Compiles the PyTorch binding against the installed PyTorch, once, into a cache."""
+"""Finds the binding for the installed PyTorch in the wheel, or compiles it once into a cache."""
 
-import hashlib
 import os
 import platform
 import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +15,7 @@ import filelock
 import torch
 
 from foldnorm import _cache
+from foldnorm._target import PREBUILT, Target
 
 MODULE_NAME = "foldnorm_binding"
 CORE_NAME = "libfoldnorm.so"
@@ -41,20 +40,22 @@ def native_folder() -> Path:
 
 def binding_path() -> Path:
     """Where the binding for this PyTorch, Python and source is, or will be."""
-    native = native_folder()
-    digest = hashlib.sha256(repr((torch.version.git_version, compiler_flags())).encode())
-    for source in sorted([*native.glob("binding/**/*.*"), *native.glob("include/foldnorm/*.h")]):
-        digest.update(source.relative_to(native).as_posix().encode() + source.read_bytes())
-    python = f"{sys.implementation.cache_tag}{sys.abiflags}"
-    name = f"torch-{torch.__version__}-{python}-{platform.machine()}-{digest.hexdigest()[:16]}"
+    prebuilt = Target.running().prebuilt(native_folder())
+    if prebuilt.exists():
+        return prebuilt
     with _explaining_cache_errors():
-        return _cache.place_of(Path(name, f"{MODULE_NAME}.so"))
+        return _cache.place_of(Path(f"{prebuilt.stem}-{platform.machine()}", f"{MODULE_NAME}.so"))
+
+
+def is_ready(binding: Path) -> bool:
+    # What was installed is trusted as the rest of the package is.
+    return binding.parent == native_folder() / PREBUILT or _cache.holds(binding)
 
 
 def build() -> Path:
-    """Returns the binding's path, after compiling it unless the cache has it whole."""
+    """Returns the binding's path, after compiling it unless the wheel or the cache has it."""
     target = binding_path()
-    if not _cache.holds(target):
+    if not is_ready(target):
         with _explaining_cache_errors():
             _cache.make_folder_for(target)
             with _locked(target.parent / "lock"):
@@ -72,35 +73,6 @@ def _explaining_cache_errors() -> Iterator[None]:
             f"foldnorm cannot build its PyTorch binding: {error}. "
             "Set FOLDNORM_CACHE_DIR to a folder that only you can write to."
         ) from error
-
-
-def compiler_flags() -> list[str]:
-    flags = ["-std=c++20", "-O2", "-fPIC", "-fno-plt", "-fvisibility=hidden", "-DNDEBUG"]
-    flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
-    if torch.backends.openmp.is_available():  # type: ignore[no-untyped-call]
-        flags.append("-fopenmp")  # at::parallel_for is a template, and serial without it
-    if torch.version.cuda:
-        flags.append("-DUSE_CUDA")
-    return flags
-
-
-def include_flags() -> list[str]:
-    torch_headers = Path(torch.__file__).parent / "include"
-    theirs = [
-        torch_headers,
-        torch_headers / "torch/csrc/api/include",
-        sysconfig.get_path("include"),
-    ]
-    ours = [native_folder() / "include", native_folder() / "binding"]
-    return [*(f"-I{folder}" for folder in ours), *(f"-isystem{folder}" for folder in theirs)]
-
-
-def _link_flags() -> list[str]:
-    libraries = ["foldnorm", "c10", "torch_cpu", "torch_python"]
-    if torch.version.cuda:
-        libraries.append("torch_cuda")
-    folders = [native_folder(), Path(torch.__file__).parent / "lib"]
-    return ["-shared", *(f"-L{folder}" for folder in folders), *(f"-l{name}" for name in libraries)]
 
 
 @contextmanager
@@ -122,17 +94,27 @@ def _compiler() -> list[str]:
             f"foldnorm needs PyTorch {OLDEST_TORCH} or newer, and found {torch.__version__}."
         )
     command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    headers = Target.running().python_headers
     if (program := shutil.which(command[0])) is None:
         raise BuildError(
             f"foldnorm needs a C++20 compiler for its PyTorch binding, and found no "
-            f"'{command[0]}'. Install g++ 11 or newer, or set CXX."
+            f"'{command[0]}'. Install g++ 11 or newer, or set CXX.{_what_is_prebuilt()}"
         )
-    if not (Path(sysconfig.get_path("include")) / "Python.h").exists():
+    if not (headers / "Python.h").exists():
         raise BuildError(
-            f"foldnorm needs Python.h for its PyTorch binding, and {sysconfig.get_path('include')} "
-            "has none. Install Python's development package, such as python3-dev."
+            f"foldnorm needs Python.h for its PyTorch binding, and {headers} has none. Install "
+            f"Python's development package, such as python3-dev.{_what_is_prebuilt()}"
         )
     return [os.path.abspath(program), *command[1:]]
+
+
+def _what_is_prebuilt() -> str:
+    names = [each.name.split("-") for each in (native_folder() / PREBUILT).glob("*.so")]
+    if not names:
+        return ""
+    torches = " or ".join(sorted({name[1] for name in names}))
+    pythons = ", ".join(sorted({f"3.{name[3][1:]}" for name in names}))
+    return f" None is needed with PyTorch's own builds of {torches}, under Python {pythons}."
 
 
 def _compile_into(target: Path) -> None:
@@ -145,12 +127,9 @@ def _compile_into(target: Path) -> None:
     # Not a TemporaryDirectory, which a forked child would delete when it exits.
     folder = Path(tempfile.mkdtemp(prefix="unfinished-", dir=target.parent))
     try:
-        # One translation unit, since PyTorch's headers are most of the work.
-        sources = sorted(native_folder().glob("binding/**/*.cpp"))
-        whole, built = folder / "binding.cpp", folder / target.name
-        whole.write_text("".join(f'#include "{source}"\n' for source in sources))
-        command = [*compiler, *compiler_flags(), *include_flags(), str(whole), "-o", str(built)]
-        _run_compiler([*command, *_link_flags()], folder / "log")
+        built = folder / target.name
+        arguments = Target.running().arguments(native_folder(), built)
+        _run_compiler([*compiler, *arguments], folder / "log")
         _cache.store(built, target)
     finally:
         shutil.rmtree(folder, ignore_errors=True)

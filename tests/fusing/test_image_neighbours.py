@@ -10,7 +10,15 @@ from torch.nn import functional as F
 import foldnorm
 
 from common.oracle import channels_last
-from fusing.oracle import assert_same, fused_twin, kernel_calls, perturbed, step, summary
+from fusing.oracle import (
+    assert_same,
+    fused_twin,
+    kernel_calls,
+    operators_in,
+    perturbed,
+    step,
+    summary,
+)
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -233,3 +241,39 @@ def test_the_backend_moves_the_buffers_once(device):
     assert len(plans) == 6
     assert_same(found, step(model, x, parameters=weights[1]))
     assert_same_buffers(twin, model)
+
+
+class PreActivation(nn.Module):
+    def __init__(self, projects, factor=1.0):
+        super().__init__()
+        self.norm, self.convolution = nn.GroupNorm(2, 16), nn.Conv2d(16, 16, 1)
+        self.shortcut, self.factor = nn.Conv2d(16, 16, 1) if projects else nn.Identity(), factor
+
+    def forward(self, x):
+        return (self.shortcut(x) + self.convolution(F.silu(self.norm(x)))) / self.factor
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("projects", [False, True])
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_inference_ends_a_block_in_one_pass(layout, projects, autocasts, device):
+    model = perturbed(PreActivation(projects)).to(device, memory_format=layout)
+    x = torch.randn(4, 16, 128, 128, device=device).contiguous(memory_format=layout)
+    fused, x = fused_twin(model), x.bfloat16() if autocasts and device == "cuda" else x
+    with torch.no_grad(), torch.autocast(device, torch.bfloat16, autocasts):
+        found, right = fused(x), model(x)
+        narrowest = torch.bfloat16 if autocasts else torch.float32  # the convolution's
+        assert_same([found.to(narrowest)], [right.to(narrowest)], roundings=4)
+        assert (found.dtype, found.stride()) == (right.dtype, right.stride())
+        assert "aten::div" not in operators_in(fused, x)
+        is_mixed = right.dtype == torch.float32 and autocasts
+        assert kernel_calls(fused, x) == (1 if is_mixed else 2)
+
+
+@pytest.mark.parametrize("factor", [1.0, 2.0])
+def test_training_keeps_the_end_of_a_block(factor, device):
+    model = perturbed(PreActivation(True, factor)).to(device)
+    x, fused = torch.randn(4, 16, 128, 128, device=device), fused_twin(model)
+    assert_same(step(fused, x), step(model, x), roundings=1000)
+    assert kernel_calls(fused, x) == 1
+    assert ("aten::div" in operators_in(fused, x)) == (factor != 1)

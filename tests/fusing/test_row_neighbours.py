@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 import foldnorm
 
-from fusing.oracle import assert_same, check_found, kernel_calls, step, summary
+from fusing.oracle import assert_same, check_found, kernel_calls, operators_in, step, summary
 
 ROWS, SIDE, HEADS, VECTOR = (3, 5, 8), (3, 1, 8), (3, 5, 2, 8), (8,)
 
@@ -126,6 +126,49 @@ def test_sixteen_bits_and_changing_sizes(name, device):
         assert_same(found, right, roundings=8)
         assert kernel_calls(step, fused, *inputs) == 2
         assert batch == 1 or summary(foldnorm.explain(function, *inputs)) == [expected]
+
+
+def joined(text, image, w, cos, sin, prepare=lambda y: y, dim=1):
+    y = torch.cat([rms(text, w), prepare(rms(image, 2 * w))], dim)
+    real, imaginary = y.reshape(*y.shape[:-1], -1, 2).unbind(-1)
+    turned = torch.stack([-imaginary, real], dim=-1).flatten(3)
+    cos, sin = (each.detach()[None, :, None] for each in (cos, sin))
+    return (y.float() * cos + turned.float() * sin).to(y.dtype)
+
+
+def joined_inputs(device, text, image, dtype=torch.float32):
+    shapes = [(2, text, 3, 8), (2, image, 3, 8), VECTOR, (text + image, 8), (text + image, 8)]
+    return [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("make", [foldnorm.fuse, torch.compile(backend="foldnorm")])
+def test_joined_tokens_are_rotated_by_their_own_rows_of_the_tables(make, dtype, device):
+    fused = make(joined)
+    for text, image in [(2, 5), (4, 6), (7, 3)]:
+        inputs = joined_inputs(device, text, image, dtype)
+        assert_same(step(fused, *inputs), step(joined, *inputs))
+        assert "aten::neg" not in operators_in(step, fused, *inputs)
+        assert kernel_calls(step, fused, *inputs) == 4
+
+
+def test_joined_heads_share_the_tables(device):
+    def function(*inputs):
+        return joined(*inputs, dim=2)
+
+    *parts, cos, sin = joined_inputs(device, 5, 5)
+    inputs = (*parts, cos[:5], sin[:5])
+    assert summary(foldnorm.explain(function, *inputs)) == ["rms_norm rotary"] * 2
+    assert_same(step(foldnorm.fuse(function), *inputs), step(function, *inputs))
+
+
+def test_a_join_with_something_else_stays(device):
+    def function(*inputs):
+        return joined(*inputs, prepare=torch.sin)
+
+    inputs = joined_inputs(device, 2, 5)
+    assert summary(foldnorm.explain(function, *inputs)) == ["rms_norm"] * 2
+    assert_same(step(foldnorm.fuse(function), *inputs), step(function, *inputs))
 
 
 def test_under_autocast_the_stream_stays_wide(device):

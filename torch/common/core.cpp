@@ -1,10 +1,11 @@
 #include "common/core.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
-#include <ATen/cuda/EmptyTensor.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/DeviceGuard.h>
 #include <pybind11/pybind11.h>
 #include <sys/mman.h>
-#include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <limits>
 #include <memory>
@@ -57,6 +58,11 @@ bool merge_dimensions(const Tensor& tensor, std::int64_t begin, std::int64_t end
   return true;
 }
 
+bool is_rocm() {
+  static const bool is_rocm = at::detail::getCUDAHooks().hasROCM();
+  return is_rocm;
+}
+
 DType dtype_of(const Tensor& tensor) {
   const at::ScalarType dtype = tensor.scalar_type();
   TORCH_CHECK(has_kernels(dtype), "foldnorm: a kernel needs float32, float16 or bfloat16, got ",
@@ -67,13 +73,12 @@ DType dtype_of(const Tensor& tensor) {
 
 Context context_for(const Tensor& tensor) {
   if (tensor.is_cpu()) return {.parallel_for = on_torch_threads};
-  Context context = {.cuda_device = tensor.get_device(), .shares_card = is_distributed};
-#ifdef USE_CUDA
-  TORCH_CHECK(aoti_torch_get_current_cuda_stream(context.cuda_device, &context.stream) ==
-                  AOTI_TORCH_SUCCESS,
-              "foldnorm: PyTorch gave no current stream for ", tensor.device());
-#endif
-  return context;
+  TORCH_CHECK(!is_rocm(), "foldnorm has no kernels for ROCm: keep this operator's data on the CPU");
+  // Through PyTorch's interfaces, so that one binding serves its builds with and without CUDA.
+  const auto* cuda = c10::impl::getDeviceGuardImpl(at::kCUDA);
+  return {.cuda_device = tensor.get_device(),
+          .stream = cuda->getStreamNativeHandle(cuda->getStream(tensor.device())),
+          .shares_card = is_distributed};
 }
 
 Matrix::Matrix(const Tensor& tensor, std::int64_t dims) {
@@ -124,11 +129,12 @@ InputRows::InputRows(const Tensor& tensor, std::int64_t dims) {
 
 Tensor allocate(c10::SymIntArrayRef sizes, const Tensor& beside, at::ScalarType dtype,
                 at::MemoryFormat format) {
-#ifdef USE_CUDA
-  // Past the dispatcher, which takes as long as the allocator.
-  if (beside.is_cuda())
-    return at::detail::empty_cuda(C10_AS_INTARRAYREF_SLOW(sizes), dtype, beside.device(), format);
-#endif
+  if (beside.is_cuda()) {  // past the dispatcher, which takes as long as the allocator
+    const c10::DeviceGuard guard(beside.device());
+    return at::detail::empty_generic(C10_AS_INTARRAYREF_SLOW(sizes),
+                                     at::detail::getCUDAHooks().getCUDADeviceAllocator(),
+                                     c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype, format);
+  }
   return prepared_for_writing(at::empty_symint(sizes, beside.options().dtype(dtype), format));
 }
 

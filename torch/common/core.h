@@ -21,6 +21,9 @@ inline bool has_kernels(at::ScalarType dtype) {
   return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
 }
 
+// PyTorch calls AMD's cards CUDA devices too.
+bool is_rocm();
+
 DType dtype_of(const Tensor& tensor);
 Context context_for(const Tensor& tensor);
 

@@ -33,10 +33,7 @@ inline void check_same_device(const char* name, const Tensor& tensor, const char
 }
 
 inline bool has_kernels(c10::Device device) {
-#ifdef USE_CUDA
-  if (device.is_cuda()) return true;
-#endif
-  return device.is_cpu() || device.is_meta();
+  return device.is_cuda() ? !is_rocm() : device.is_cpu() || device.is_meta();
 }
 
 void check_kernel_dtype(const char* name, at::ScalarType dtype);

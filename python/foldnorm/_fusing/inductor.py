@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule
 
 from foldnorm import _build
 from foldnorm._fusing.rewriter import rewrite
+from foldnorm._target import Target
 
 
 def backend(
@@ -48,7 +49,7 @@ class RewritingPass(CustomGraphPass):
         package = Path(__file__).parent.parent
         sources = [*package.glob("_fusing/**/*.py"), *package.glob("_patching/**/*.py")]
         ours = get_hash_for_files(
-            tuple(sorted(map(str, sources))), _build.binding_path().parent.name
+            tuple(sorted(map(str, sources))), Target.running().name(_build.native_folder())
         )
         return None if theirs is None else (ours, theirs)
 

@@ -7,7 +7,9 @@
 #include <stdexcept>
 #include <string>
 
+#include "common/cuda/advice.h"
 #include "common/cuda/launch.cuh"
+#include "foldnorm/build_info.h"
 
 namespace foldnorm::cuda {
 namespace {
@@ -32,8 +34,24 @@ void count_clusters(plan::Card& card) {
   }
 }
 
+void check_kernels_load(int device) {
+  cudaFuncAttributes ignored = {};
+  const cudaError_t status = cudaFuncGetAttributes(&ignored, probe);
+  if (status != cudaErrorNoKernelImageForDevice && status != cudaErrorInvalidDeviceFunction &&
+      status != cudaErrorUnsupportedPtxVersion && status != cudaErrorJitCompilerNotFound &&
+      status != cudaErrorJitCompilationDisabled) {
+    return;
+  }
+  static_cast<void>(cudaGetLastError());
+  cudaDeviceProp card = {};
+  check(cudaGetDeviceProperties(&card, device), "reading the card's properties");
+  throw std::runtime_error(
+      advice_for_card(card.name, card.major * 10 + card.minor, build_info().cuda_architectures));
+}
+
 plan::Card read_card(int device) {
   const DeviceGuard guard(device);
+  check_kernels_load(device);
   const auto attribute = [&](cudaDeviceAttr which) {
     int value = 0;
     check(cudaDeviceGetAttribute(&value, which, device), "reading the card's properties");
@@ -80,7 +98,36 @@ int green_sms(const Context& context) {
   return static_cast<int>(resource.sm.smCount);
 }
 
+int current_device() {
+  int device = 0;
+  const cudaError_t status = cudaGetDevice(&device);
+  if (status == cudaErrorInsufficientDriver) {
+    int driver = 0;
+    static_cast<void>(cudaDriverGetVersion(&driver));
+    throw std::runtime_error(advice_for_driver(driver, CUDART_VERSION));
+  }
+  check(status, "finding the current device");
+  return device;
+}
+
 }  // namespace
+
+DeviceGuard::DeviceGuard(int device) {
+  const int current = current_device();
+  static auto* const get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  get_context(&context);
+  if (context != nullptr && current == device) return;
+  check(cudaSetDevice(device), "selecting the device");
+  previous_ = context;
+  // A thread without a context is on device 0 already, and cuBLAS warns if it stays without.
+  has_switched_ = context != nullptr || device != 0;
+}
+
+void DeviceGuard::restore() const {
+  static auto* const set_context = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  set_context(static_cast<CUcontext>(previous_));
+}
 
 const plan::Card& card(int device) {
   static std::array<plan::Card, kMaxDevices> cards;

@@ -14,6 +14,24 @@ inline constexpr bool kIsBuilt = true;
 
 inline constexpr int kMaxDevices = 64;  // the bits of a kernel's `prepared` mask
 
+// Makes a device current, for every copy of CUDA's runtime. It then puts the thread's context back,
+// and not its device: selecting that would make a context on a card that nobody uses.
+class FOLDNORM_API DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  ~DeviceGuard() {
+    if (has_switched_) restore();
+  }
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  void restore() const;
+
+  void* previous_ = nullptr;
+  bool has_switched_ = false;
+};
+
 // Read once for each device.
 FOLDNORM_API const plan::Card& card(int device);
 

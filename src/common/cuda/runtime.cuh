@@ -22,23 +22,6 @@ inline void check(cudaError_t status, const char* action) {
                            cudaGetErrorString(status));
 }
 
-class DeviceGuard {
- public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check(cudaGetDevice(&previous_), "finding the current device");
-    if (previous_ != device_) check(cudaSetDevice(device_), "selecting the device");
-  }
-  ~DeviceGuard() {
-    if (previous_ != device_) static_cast<void>(cudaSetDevice(previous_));
-  }
-  DeviceGuard(const DeviceGuard&) = delete;
-  DeviceGuard& operator=(const DeviceGuard&) = delete;
-
- private:
-  int device_;
-  int previous_ = 0;
-};
-
 // That which the kernel's loaded code was written for, such as 86.
 inline int architecture_of(const void* kernel, int device) {
   const DeviceGuard guard(device);

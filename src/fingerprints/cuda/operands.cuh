@@ -158,7 +158,7 @@ class TargetTile {
                                                [[maybe_unused]] uint4 queries,
                                                [[maybe_unused]] unsigned low,
                                                [[maybe_unused]] unsigned high) {
-#if __CUDA_ARCH__ >= 800
+#if __CUDA_ARCH__ >= 800 && __CUDA_ARCH__ < 1000  // later cards emulate it, so no plan asks
     asm("mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])

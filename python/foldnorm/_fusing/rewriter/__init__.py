@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from foldnorm._fusing.rewriter import neighbours, nodes, own_operators, regions
+from foldnorm._fusing.rewriter import joined, neighbours, nodes, own_operators, regions, shortcuts
 from foldnorm._fusing.rewriter.emission import replace
 from foldnorm._fusing.rewriter.fusion import Fusion
 from foldnorm._patching.formulas import Gated
@@ -32,7 +32,12 @@ def rewrite(graph: Graph, for_inductor: bool) -> list[Finding]:
     nodes.use_results_of_in_place(graph)
     findings = []
     seen: set[Node] = set()
-    for anchor in [node for node in graph.nodes if regions.is_anchor(node)]:
+    anchors = [node for node in graph.nodes if regions.is_anchor(node)]
+    for anchor, fusion in joined.rotated_parts(graph, only_in_training=for_inductor):
+        seen |= fusion.replaced
+        findings.append(_finding(fusion, *nodes.module_around(anchor)))
+        replace(fusion, is_for_inductor=for_inductor)
+    for anchor in anchors:
         if anchor in seen:
             continue
         path, owner = nodes.module_around(anchor)
@@ -53,6 +58,8 @@ def rewrite(graph: Graph, for_inductor: bool) -> list[Finding]:
             replace(fusion, is_for_inductor=for_inductor)
         elif fusion.was_ours:
             findings.append(_finding(fusion, path, owner))
+    if not for_inductor:
+        shortcuts.shorten(graph)
     return findings
 
 

@@ -28,7 +28,7 @@ def replace(fusion: Fusion, is_for_inductor: bool) -> None:
             result = writer.norm(fusion.formula)
     _hand_over(output, result, list(output.users))
     _answer_sizes(fusion)
-    _erase(fusion.replaced)
+    erase(fusion.replaced)
 
 
 def _hand_over(old: Node, new: Proxy, users: list[Node]) -> None:
@@ -46,7 +46,7 @@ def _answer_sizes(fusion: Fusion) -> None:
             nodes.ask_sizes_of(fusion.moves[-1], node)
 
 
-def _erase(replaced: set[Node]) -> None:
+def erase(replaced: set[Node]) -> None:
     waiting = set(replaced)
     while waiting:
         waiting.remove(node := max(waiting))
@@ -66,6 +66,11 @@ class _Tracer(GraphAppendingTracer):
         node = super().create_node(*arguments, **options)
         node.meta[effects.ADDED] = True
         return node
+
+
+def proxy_of(node: Node) -> Any:
+    """Operations on it add nodes to its graph."""
+    return Proxy(node, _Tracer(node.graph))
 
 
 class _Writer:

@@ -27,7 +27,7 @@ class _Term(NamedTuple):
     table_column: int = 0
 
 
-class _Rotation(NamedTuple):
+class Rotation(NamedTuple):
     cos: Node
     sin: Node
     interleaved: bool
@@ -35,27 +35,44 @@ class _Rotation(NamedTuple):
 
 def take_rotation(fusion: Fusion) -> None:
     """`y * cos + rotate(y) * sin`, perhaps after the heads have been moved to the front."""
-    formula = fusion.formula
-    if not isinstance(formula, RowNorm) or not formula.is_plain_rms or formula.count != 1:
-        return
-    width = nodes.shape(fusion.output)[-1]
-    if not isinstance(width, int) or width > _WIDEST or fusion.sides:
+    if not may_rotate(fusion):
         return
     moves: list[Node] = []
-    while not formula.leading and (move := _move_of_rows((moves or [fusion.output])[-1])):
+    has_one_weight = not getattr(fusion.formula, "leading", 0)
+    while has_one_weight and (move := _move_of_rows((moves or [fusion.output])[-1])):
         moves.append(move)
-    start = (moves or [fusion.output])[-1]
-    if (found := _longest_rotation(start, width)) is None:
+    if (found := rotation_after((moves or [fusion.output])[-1])) is None:
         return
     steps, rotation = found
     kept = not effects.is_written_later([fusion.input, rotation.cos, rotation.sin], steps[-1])
-    inner = [fusion.output, *moves, *steps[:-1]]
-    if kept and _can_all_go(inner, {*inner, steps[-1]}) and fusion.joins(*moves, *steps):
-        common = (formula.weight, None, formula.eps, nodes.example(steps[-1]).dtype)
-        fusion.formula = RotaryNorm(*common, formula, rotation.interleaved)
-        fusion.output, fusion.moves = steps[-1], moves
-        fusion.sides = {"cos": rotation.cos, "sin": rotation.sin}
-        fusion.took.append("rotary")
+    inner = [fusion.output, *moves]
+    if kept and _can_all_go(inner, {*inner, *steps}) and fusion.joins(*moves, *steps):
+        rotate(fusion, rotation, steps[-1])
+        fusion.moves = moves
+
+
+def may_rotate(fusion: Fusion) -> bool:
+    formula = fusion.formula
+    is_plain = isinstance(formula, RowNorm) and formula.is_plain_rms and formula.count == 1
+    return is_plain and not fusion.sides
+
+
+def rotation_after(start: Node) -> tuple[list[Node], Rotation] | None:
+    """With its steps, if they are all that uses the values of `start`."""
+    width = nodes.shape(start)[-1]
+    if not isinstance(width, int) or width > _WIDEST:
+        return None
+    found = _longest_rotation(start, width)
+    return found if found and _can_all_go([start, *found[0][:-1]], set(found[0])) else None
+
+
+def rotate(fusion: Fusion, rotation: Rotation, output: Node) -> None:
+    formula = fusion.formula
+    assert isinstance(formula, RowNorm)
+    common = (formula.weight, None, formula.eps, nodes.example(output).dtype)
+    fusion.formula = RotaryNorm(*common, formula, rotation.interleaved)
+    fusion.output, fusion.sides = output, {"cos": rotation.cos, "sin": rotation.sin}
+    fusion.took.append("rotary")
 
 
 def _move_of_rows(node: Node) -> Node | None:
@@ -75,7 +92,7 @@ def _can_all_go(inner: list[Node], part: set[Node]) -> bool:
     return all(user in part or nodes.asks_for_shape(user) for node in inner for user in node.users)
 
 
-def _longest_rotation(start: Node, width: int) -> tuple[list[Node], _Rotation] | None:
+def _longest_rotation(start: Node, width: int) -> tuple[list[Node], Rotation] | None:
     columns = _Columns(start, width)
     waiting, steps, found = set(nodes.value_users(start)), list[Node](), None
     while waiting and len(steps) < _MOST_STEPS and columns.follows(node := min(waiting)):
@@ -113,7 +130,7 @@ class _Columns:
             return isinstance(found, list)
         return nodes.is_tensor(node) and nodes.shape(node) == (*self._rows, *found.shape)
 
-    def rotation(self, node: Node) -> _Rotation | None:
+    def rotation(self, node: Node) -> Rotation | None:
         found = self._values[node]
         if isinstance(found, list) or found.shape != self._values[self._start].shape:
             return None
@@ -130,7 +147,7 @@ class _Columns:
                 for c, sign in enumerate(signs)
             ]
             if list(found) == turned + [{_Term(1, c)} for c in range(rotated, len(found))]:
-                return _Rotation(cos, sin, interleaved)
+                return Rotation(cos, sin, interleaved)
         return None
 
     def _result(self, node: Node) -> Any:

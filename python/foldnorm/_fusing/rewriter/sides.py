@@ -35,20 +35,24 @@ def take_input_bias(fusion: Fusion) -> None:
 def take_convolution_bias(fusion: Fusion) -> None:
     """PyTorch adds it in a pass of its own, and sums its gradient in another."""
     node = fusion.input
-    if not isinstance(fusion.formula, ImageNorm) or nodes.name(node) not in CONVOLUTIONS:
-        return
-    weight, bias = (*node.args, None, None)[1:3]
     if (
-        not isinstance(weight, Node)
-        or not isinstance(bias, Node)
-        or not nodes.is_beside(bias, node)
+        isinstance(fusion.formula, ImageNorm)
+        and convolution_bias(node)
+        and is_only_normalized(fusion)
     ):
-        return
-    has_batch = nodes.example(node).dim() == nodes.example(weight).dim()
-    is_kept = not effects.is_written_later([bias], node)
-    if has_batch and is_kept and is_only_normalized(fusion):
         fusion.convolution = node
         fusion.took.insert(0, "convolution's bias")
+
+
+def convolution_bias(node: Node) -> Node | None:
+    """If the node is a batch's convolution, and its bias may be added later."""
+    weight, bias = (*node.args, None, None, None)[1:3]
+    if nodes.name(node) not in CONVOLUTIONS or not isinstance(weight, Node):
+        return None
+    if not isinstance(bias, Node) or not nodes.is_beside(bias, node):
+        return None
+    has_batch = nodes.example(node).dim() == nodes.example(weight).dim()
+    return bias if has_batch and not effects.is_written_later([bias], node) else None
 
 
 def take_modulation(fusion: Fusion) -> None:

@@ -86,7 +86,7 @@ def _choose_cases(options: argparse.Namespace, device: torch.device) -> list[Cas
     elif options.sweep == "random":
         known = suites.random_sweep(options.count, options.seed)
     else:
-        known = list(suites.TARGETS) if device.type == "cuda" else suites.CPU_CASES
+        known = suites.GPU_CASES if device.type == "cuda" else suites.CPU_CASES
     chosen = [case for case in known if any(part in str(case) for part in options.filters or [""])]
     if not chosen:
         raise UsageError(

@@ -61,7 +61,7 @@ def draw(results: Sequence[Result], sweep: str, title: str, file_format: str) ->
             _draw_panel(axes, [r for r in results if _is_ragged(r) == ragged], sweep, mode)
             if len(kinds) > 1:
                 axes.set_title("other widths" if ragged else "multiples of 16 bytes", size="medium")
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=7)
     file = io.BytesIO()
     figure.savefig(file, format=file_format, dpi=100)
     return file.getvalue()

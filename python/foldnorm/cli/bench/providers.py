@@ -11,8 +11,8 @@ import foldnorm
 from foldnorm.cli.bench import image_providers
 from foldnorm.cli.bench.cases import Case, Provider
 
-PEERS = ("eager", "compile", "liger", "flash", "cudnn")
-_PACKAGES = {"liger": "liger_kernel", "flash": "flash_attn", "cudnn": "cudnn"}
+PEERS = ("eager", "compile", "liger", "flash", "cudnn", "quack")
+_PACKAGES = {"liger": "liger_kernel", "flash": "flash_attn", "cudnn": "cudnn", "quack": "quack"}
 _EPS = 1e-5
 
 
@@ -37,7 +37,7 @@ def make(name: str, case: Case, device: torch.device) -> Provider | None:
         from foldnorm.cli.bench import cudnn_provider
 
         return cudnn_provider.make(case, _EPS)
-    return _liger(case) if name == "liger" else _flash(case)
+    return {"liger": _liger, "flash": _flash, "quack": _quack}[name](case)
 
 
 def _ours(case: Case) -> Provider:
@@ -112,3 +112,13 @@ def _flash(case: Case) -> Provider:
         return tuple(layer_norm_fn(x, w, b, residual=r, eps=_EPS, prenorm=True, is_rms_norm=rms))
 
     return added if case.has_residual else plain
+
+
+def _quack(case: Case) -> Provider | None:
+    from quack import rmsnorm
+
+    providers: dict[str, Provider] = {
+        "rms": lambda x, w: (rmsnorm(x, w, eps=_EPS),),
+        "add_rms": lambda x, r, w: tuple(rmsnorm(x, w, residual=r, eps=_EPS, prenorm=True)),
+    }
+    return providers.get(case.operator)

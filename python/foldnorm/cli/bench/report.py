@@ -6,8 +6,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from foldnorm.cli.bench.measure import MODES, Result
-from foldnorm.cli.bench.suites import TARGETS
+from foldnorm.cli.bench.measure import Result
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
@@ -29,10 +28,6 @@ def _row(result: Result, mode: str, peers: Sequence[str]) -> dict[str, str]:
     if "floor" in times:
         row["floor"] = figure(times["floor"])
         row["x floor"] = f"{ours / times['floor']:.3f}" if ours else ""
-        row["target"] = ""
-        target = TARGETS.get(result.case, (None, None))[MODES.index(mode)]
-        if ours and target:
-            row["target"] = f"{target} {'met' if ours <= target * times['floor'] else 'missed'}"
     for peer in peers:
         row[peer] = figure(times.get(peer)) or ("failed" if peer in result.failures else "")
     if peers:
@@ -64,10 +59,8 @@ def tables(results: Sequence[Result], peers: Sequence[str]) -> str:
 
 
 def as_json(result: Result) -> dict[str, Any]:
-    target = dict(zip(MODES, TARGETS[result.case], strict=True)) if result.case in TARGETS else None
     return {
         "case": str(result.case),
         "microseconds": result.microseconds,
-        "target": target,
         "failures": result.failures,
     }

@@ -5,41 +5,41 @@ import random
 
 from foldnorm.cli.bench.cases import GROUPS, Case
 
-# The most that forward and training may take on an H100, as multiples of the floor.
-TARGETS: dict[Case, tuple[float | None, float | None]] = {
-    Case.parse(text): target
-    for text, target in {
-        "tanimoto 32x64x56x56 float32": (1.12, 1.05),
-        "ln 16x16384 float32": (1.4, 1.9),
-        "tanimoto 2x14x96x96x96 float32": (1.06, 1.04),
-        "tanimoto 65536x1024 bfloat16": (1.02, 1.02),
-        "tanimoto 32x64x56x56 float32 exact": (1.25, None),
-        "tanimoto_loss 2x14x96x96x96 bfloat16": (None, 1.5),
-        "tanimoto_loss 2x105x96x96x96 bfloat16": (None, None),
-        "ln 8x4096 bfloat16": (1.3, 1.7),
-        "ln 401408x96 bfloat16": (1.03, 1.1),
-        "ln 32768x768 bfloat16": (1.03, 1.15),
-        "ln 16384x4096 bfloat16": (1.02, 1.1),
-        "ln 16384x4099 bfloat16": (1.2, 1.35),
-        "ln 4096x32768 bfloat16": (1.05, 1.25),
-        "ln 1024x131072 bfloat16": (1.15, 1.6),
-        "ln 16x64x256x256 float32": (1.55, 1.6),
-        "rms 262144x128 bfloat16": (1.02, 1.1),
-        "rms 16384x8192 bfloat16": (1.02, 1.07),
-        "add_ln 16384x4096 bfloat16": (1.1, 1.2),
-        "add_rms 16384x4096 bfloat16": (1.1, 1.2),
-        "add_ln 16384x4096 bfloat16 residual32": (1.1, 1.2),
-        "add_rms 16384x4096 bfloat16 residual32": (1.1, 1.2),
-        "gn_silu 2x320x64x64 float16": (1.5, 1.8),
-        "gn_silu 2x320x64x64 float16 nhwc": (1.9, 2.2),
-        "gn_silu 1x128x1024x1024 bfloat16": (1.55, 1.7),
-        "gn_silu 1x128x1024x1024 bfloat16 nhwc": (1.6, 1.75),
-        "evoS0 32x64x56x56 float32": (1.25, 1.5),
-        "evoS0 128x256x56x56 bfloat16 nhwc": (1.55, 1.75),
-        "evoB0 32x64x56x56 float32": (1.5, 1.9),
-        "evoB0 128x256x56x56 bfloat16 nhwc": (1.6, 1.85),
-    }.items()
-}
+GPU_CASES = [
+    Case.parse(text)
+    for text in (
+        "tanimoto 32x64x56x56 float32",
+        "ln 16x16384 float32",
+        "tanimoto 2x14x96x96x96 float32",
+        "tanimoto 65536x1024 bfloat16",
+        "tanimoto 32x64x56x56 float32 exact",
+        "tanimoto_loss 2x14x96x96x96 bfloat16",
+        "tanimoto_loss 2x105x96x96x96 bfloat16",
+        "ln 8x4096 bfloat16",
+        "ln 401408x96 bfloat16",
+        "ln 32768x768 bfloat16",
+        "ln 16384x4096 bfloat16",
+        "ln 16384x4099 bfloat16",
+        "ln 4096x32768 bfloat16",
+        "ln 1024x131072 bfloat16",
+        "ln 16x64x256x256 float32",
+        "rms 262144x128 bfloat16",
+        "rms 16384x8192 bfloat16",
+        "rms 512x262144 bfloat16 params32",
+        "add_ln 16384x4096 bfloat16",
+        "add_rms 16384x4096 bfloat16",
+        "add_ln 16384x4096 bfloat16 residual32",
+        "add_rms 16384x4096 bfloat16 residual32",
+        "gn_silu 2x320x64x64 float16",
+        "gn_silu 2x320x64x64 float16 nhwc",
+        "gn_silu 1x128x1024x1024 bfloat16",
+        "gn_silu 1x128x1024x1024 bfloat16 nhwc",
+        "evoS0 32x64x56x56 float32",
+        "evoS0 128x256x56x56 bfloat16 nhwc",
+        "evoB0 32x64x56x56 float32",
+        "evoB0 128x256x56x56 bfloat16 nhwc",
+    )
+]
 
 CPU_CASES = [
     Case.parse(f"{operator} {shape} {dtype}")

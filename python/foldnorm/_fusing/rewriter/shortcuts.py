@@ -1,0 +1,72 @@
+"""The end of a block whose norms come before its convolutions, as in diffusion models:
+`(convolution(x) + shortcut) / 1.0`. Eager PyTorch takes a pass for each bias and for each step."""
+
+import math
+
+import torch
+from torch.fx import Graph, Node
+
+from foldnorm import _binding
+from foldnorm._fusing.rewriter import effects, nodes, sides
+
+_FEWEST_ELEMENTS = 1 << 20  # below, the passes take a card less time than one more launch
+
+
+def shorten(graph: Graph) -> None:
+    for total in [node for node in graph.nodes if sides.operand_orders(node, "add")]:
+        if nodes.is_tensor(total) and not nodes.is_in_place(total):
+            _drop_factor_of_one(total)
+            _take_biases(total)
+
+
+def _drop_factor_of_one(total: Node) -> None:
+    if len(total.users) != 1 or not nodes.is_beside(total, total):
+        return
+    (scaled,) = total.users
+    is_scaled = nodes.name(scaled) in ("div", "mul") and not scaled.kwargs
+    is_by_one = scaled.args == (total, 1) and nodes.is_tensor(scaled)
+    if is_scaled and is_by_one and effects.is_undisturbed({total, scaled}):
+        total.meta["example_value"] = nodes.example(scaled)  # which later writes are known by
+        scaled.replace_all_uses_with(total)
+        total.graph.erase_node(scaled)
+
+
+def _take_biases(total: Node) -> None:
+    """By a frozen BatchNorm that only shifts. In training it would save its input."""
+    result, order = nodes.example(total), nodes.order(total)
+    terms = sorted(total.all_input_nodes, key=lambda term: _bias_of(term, total) is None)
+    is_alike = len(terms) == 2 and all(
+        nodes.is_beside(each, total)
+        and (nodes.example(each).dtype, nodes.shape(each)) == (result.dtype, nodes.shape(total))
+        and nodes.order(each) == order
+        for each in terms
+    )
+    if not is_alike or result.requires_grad or (bias := _bias_of(terms[0], total)) is None:
+        return
+    has_layout = order in (tuple(range(result.dim())), (0, *range(2, result.dim()), 1))
+    if not has_layout or math.prod(nodes.usual_shape(total)) < _FEWEST_ELEMENTS:
+        return
+    other_bias = _bias_of(terms[1], total)
+    for term in terms if other_bias else terms[:1]:
+        term.update_arg(2, None)
+    with total.graph.inserting_before(total):
+        zeros = total.graph.call_function(torch.zeros_like, (bias,))
+        frozen = (zeros, zeros, None, bias, False, 0.0, 1.0)  # with an eps of 1, it divides by 1
+        arguments = (
+            "batch_norm",
+            terms[0],
+            *frozen,
+            None,
+            result.dtype,
+            None,
+            other_bias,
+            terms[1],
+        )
+        new = total.graph.call_function(_binding.call, arguments)
+    new.meta = total.meta | {effects.WRITTEN: []}
+    total.replace_all_uses_with(new)
+    total.graph.erase_node(total)
+
+
+def _bias_of(term: Node, total: Node) -> Node | None:
+    return sides.convolution_bias(term) if nodes.value_users(term) == [total] else None
