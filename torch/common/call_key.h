@@ -9,9 +9,10 @@
 namespace foldnorm::binding {
 
 // Equal for contiguous tensors of one dtype, device and rank, under the same gradient and autocast
-// modes. Nothing for any other object, and under a TorchFunctionMode.
+// modes. Nothing for any other object, under a TorchFunctionMode, and while TorchScript traces.
 inline std::optional<std::uint64_t> call_key(PyObject* object) {
-  if (!THPVariable_CheckExact(object) || at::impl::torch_function_mode_enabled())
+  if (!THPVariable_CheckExact(object) || at::impl::torch_function_mode_enabled() ||
+      c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer))
     return std::nullopt;
   const at::Tensor& x = THPVariable_Unpack(object);
   if (x.is_nested() || x.layout() != at::kStrided || !x.is_contiguous() || x.dim() > 255)

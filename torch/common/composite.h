@@ -1,4 +1,5 @@
-// What the composite forms share: the operators in ordinary ATen operators.
+// What the composite forms share: the operators in ordinary ATen operators. A trace would
+// keep any size that they name, so they name neither the batch's nor an image's.
 #pragma once
 
 #include "common/routing.h"

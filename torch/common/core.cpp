@@ -63,6 +63,11 @@ bool is_rocm() {
   return is_rocm;
 }
 
+bool exports_to_onnx() {
+  const pybind11::gil_scoped_acquire held;
+  return pybind11::module_::import("foldnorm._leaving").attr("exports_to_onnx")().cast<bool>();
+}
+
 DType dtype_of(const Tensor& tensor) {
   const at::ScalarType dtype = tensor.scalar_type();
   TORCH_CHECK(has_kernels(dtype), "foldnorm: a kernel needs float32, float16 or bfloat16, got ",

@@ -24,6 +24,8 @@ inline bool has_kernels(at::ScalarType dtype) {
 // PyTorch calls AMD's cards CUDA devices too.
 bool is_rocm();
 
+bool exports_to_onnx();
+
 DType dtype_of(const Tensor& tensor);
 Context context_for(const Tensor& tensor);
 

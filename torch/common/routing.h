@@ -19,6 +19,17 @@ inline void define_operator(torch::Library& library, const char* schema) {
   library.def(schema, {at::Tag::pt2_compliant_tag});
 }
 
+// For an operator that only checks its operands and calls others, which vmap and TorchScript's
+// tracer must then meet instead.
+template <class Function>
+void implement_composite(torch::Library& library, const char* name, Function* function) {
+  for (const auto key :
+       {c10::DispatchKey::CompositeImplicitAutograd,
+        c10::DispatchKey::FuncTorchBatchedDecomposition, c10::DispatchKey::Tracer}) {
+    library.impl(name, torch::dispatch(key, function));
+  }
+}
+
 // A handle for calling one of our operators through the dispatcher.
 template <class Signature>
 auto find_operator(const char* name) {
@@ -45,9 +56,18 @@ inline bool is_transformed(const Tensor& tensor) {
          (tensor.key_set().has_any(kTransforms) || tensor._fw_grad(0).defined());
 }
 
+// Whether the call is recorded for a runtime without foldnorm, by torch.jit.trace or for ONNX.
+inline bool leaves_pytorch(const Tensor& tensor) {
+  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer) ||
+         (tensor.key_set().has(c10::DispatchKey::Python) && exports_to_onnx());
+}
+
+inline bool may_be_opaque(const Tensor& tensor) {
+  return has_kernels(tensor.device()) && !is_transformed(tensor) && !leaves_pytorch(tensor);
+}
+
 inline bool kernels_take(const Tensor& tensor) {
-  return has_kernels(tensor.scalar_type()) && has_kernels(tensor.device()) &&
-         !is_transformed(tensor);
+  return has_kernels(tensor.scalar_type()) && may_be_opaque(tensor);
 }
 
 inline bool kernels_take(const MaybeTensor& tensor) {

@@ -92,7 +92,7 @@ class CompositeImageNorm {
     } else {
       result = affine(x_ / at::maximum(by_channel(of_batch.value()), right_of_maximum()));
     }
-    return laid_out_like(result.reshape_symint(operands_.input.sym_sizes()), operands_.input);
+    return laid_out_like(result.reshape_as(operands_.input), operands_.input);
   }
 
  private:
@@ -100,9 +100,9 @@ class CompositeImageNorm {
   [[nodiscard]] Tensor in_groups(const Tensor& tensor) const {
     const c10::SymInt groups = options_.groups_of(tensor);
     return tensor.to(working_dtype(operands_.input))
-        .reshape_symint({tensor.sym_size(0), groups,
-                         options_.groups == 0 ? 1 : tensor.sym_size(1) / groups,
-                         c10::multiply_integers(tensor.sym_sizes().slice(2))});
+        .unsqueeze(-1)
+        .flatten(2)
+        .unflatten_symint(1, {groups, options_.groups == 0 ? 1 : tensor.sym_size(1) / groups});
   }
 
   [[nodiscard]] Tensor by_channel(const Tensor& values) const {
@@ -111,7 +111,7 @@ class CompositeImageNorm {
 
   [[nodiscard]] Tensor by_instance(const Tensor& side) const {
     const Tensor rows = side_as_rows(side, operands_.input).to(x_.scalar_type());
-    return rows.reshape_symint({rows.sym_size(0), x_.sym_size(1), x_.sym_size(2), 1});
+    return rows.unflatten_symint(1, {x_.sym_size(1), x_.sym_size(2), 1});
   }
 
   [[nodiscard]] Tensor standardized(const MaybeTensor& of_batch) const {

@@ -124,12 +124,12 @@ Tensor instance_norm(const Tensor& input, const MaybeTensor& running_mean,
     return output;
   const auto [variance, mean] =
       call.is_fused
-          ? std::tuple((statistics.select(2, 1).pow(-2) - eps).clamp_min(0),
+          ? std::tuple((statistics.select(2, 1).pow(-2) - eps).clamp_min(0) *
+                           at::Scalar(positions) / at::Scalar(positions - 1),
                        statistics.select(2, 0))
-          : at::var_mean(composite().input().detach(), at::IntArrayRef{2, 3}, false, false);
+          : at::var_mean(composite().input().detach(), at::IntArrayRef{2, 3}, true, false);
   move_running(running_mean, mean.mean(0), momentum);
-  move_running(running_var, variance.mean(0) * at::Scalar(positions) / at::Scalar(positions - 1),
-               momentum);
+  move_running(running_var, variance.mean(0), momentum);
   return output;
 }
 
@@ -222,18 +222,9 @@ Tensor evo_norm_b(const Tensor& input, std::string_view variant, const MaybeTens
   const Tensor variance =
       measures ? composite.batch_variance().squeeze(1) : running_var.to(working_dtype(input));
   if (measures && count > 1) {
-    move_running(running_var, variance.detach() * at::Scalar(count) / at::Scalar(count - 1),
-                 momentum);
+    move_running(running_var, composite.input().detach().var({0, 2, 3}, true, false), momentum);
   }
   return composite.output((variance + eps).sqrt()).to(input.scalar_type());
-}
-
-void implement_image_norms(torch::Library& library) {
-  library.impl("group_norm", group_norm);
-  library.impl("instance_norm", instance_norm);
-  library.impl("batch_norm", batch_norm);
-  library.impl("evo_norm_s", evo_norm_s);
-  library.impl("evo_norm_b", evo_norm_b);
 }
 
 }  // namespace
@@ -285,11 +276,11 @@ TORCH_LIBRARY_FRAGMENT(foldnorm, library) {
       "Tensor? v, Tensor statistics, int[] options, bool[4] wanted, float negative_slope=0.01, "
       "Tensor? input_bias=None, Tensor? scale=None, Tensor? shift=None, "
       "bool[3] wanted_sides=[False, False, False], Tensor? output_or_residual=None) -> Tensor[]");
-}
-
-TORCH_LIBRARY_IMPL(foldnorm, CompositeImplicitAutograd, library) { implement_image_norms(library); }
-TORCH_LIBRARY_IMPL(foldnorm, FuncTorchBatchedDecomposition, library) {
-  implement_image_norms(library);
+  implement_composite(library, "group_norm", group_norm);
+  implement_composite(library, "instance_norm", instance_norm);
+  implement_composite(library, "batch_norm", batch_norm);
+  implement_composite(library, "evo_norm_s", evo_norm_s);
+  implement_composite(library, "evo_norm_b", evo_norm_b);
 }
 // They may write to running statistics, so functionalize must meet the steps and not the whole.
 TORCH_LIBRARY_IMPL(foldnorm, FuncTorchDynamicLayerFrontMode, library) {

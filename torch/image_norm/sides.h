@@ -28,8 +28,7 @@ inline std::int64_t check_side(const char* name, const Tensor& side, const Tenso
 
 // As (N, C) or (1, C).
 inline Tensor side_as_rows(const Tensor& side, const Tensor& input) {
-  const bool has_rows = check_side("a side", side, input) == 1;
-  return side.reshape_symint({has_rows ? side.sym_size(0) : 1, input.sym_size(1)});
+  return (check_side("a side", side, input) == 1 ? side : side.unsqueeze(0)).flatten(1);
 }
 
 // A side where it lies, or a copy if its channels are not adjacent.

@@ -65,7 +65,7 @@ struct LossOptions {
 inline Tensor reporting(const Tensor& faults, const Tensor& values, const char* message) {
   if (faults.is_cpu() && !is_inside_transform() && !is_transformed(faults))
     at::_assert_async(faults.any().logical_not(), message);
-  return values * at::where(faults, NAN, 1).to(values.scalar_type());
+  return values * at::ones_like(faults, values.scalar_type()).masked_fill(faults, NAN);
 }
 
 inline void check_classes(const Tensor& input, const LossOptions& options) {
@@ -153,7 +153,7 @@ inline Tensor composite_sums(const Tensor& input, const Tensor& target,
 
   const auto over_positions = [&](const Tensor& terms) {
     const Tensor by_sample =
-        terms.unsqueeze(-1).flatten(2).sum(2).expand_symint(p.sym_sizes().slice(0, 2));
+        terms.unsqueeze(-1).flatten(2).sum(2).expand_symint({-1, p.sym_size(1)});
     return options.batch ? by_sample.sum(0, true) : by_sample;
   };
   const auto sum = [&, &counts = counts](const Tensor& terms) {

@@ -209,15 +209,8 @@ TORCH_LIBRARY_FRAGMENT(foldnorm, library) {
       "_overlap_loss_backward(Tensor grad, Tensor input, Tensor target, Tensor? weight, "
       "Tensor sums, int[] options, float eps, bool by_target, float[]? terms=None, Tensor? "
       "class_weight=None) -> Tensor");
-}
-
-TORCH_LIBRARY_IMPL(foldnorm, CompositeImplicitAutograd, library) {
-  library.impl("overlap_loss", overlap_loss);
-  library.impl("score_overlap", score_overlap);
-}
-TORCH_LIBRARY_IMPL(foldnorm, FuncTorchBatchedDecomposition, library) {
-  library.impl("overlap_loss", overlap_loss);
-  library.impl("score_overlap", score_overlap);
+  implement_composite(library, "overlap_loss", overlap_loss);
+  implement_composite(library, "score_overlap", score_overlap);
 }
 
 }  // namespace foldnorm::binding

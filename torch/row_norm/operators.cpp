@@ -216,17 +216,9 @@ TORCH_LIBRARY_FRAGMENT(foldnorm, library) {
       library,
       "channel_norm(Tensor input, Tensor? weight, Tensor? bias, float? eps, bool centered, "
       "ScalarType? out_dtype=None, str? activation=None, float? length=None) -> Tensor");
-}
-
-TORCH_LIBRARY_IMPL(foldnorm, CompositeImplicitAutograd, library) {
-  library.impl("row_norm", row_norm);
-  library.impl("row_norm_of_stream", row_norm_of_stream);
-  library.impl("channel_norm", channel_norm);
-}
-TORCH_LIBRARY_IMPL(foldnorm, FuncTorchBatchedDecomposition, library) {
-  library.impl("row_norm", row_norm);
-  library.impl("row_norm_of_stream", row_norm_of_stream);
-  library.impl("channel_norm", channel_norm);
+  implement_composite(library, "row_norm", row_norm);
+  implement_composite(library, "row_norm_of_stream", row_norm_of_stream);
+  implement_composite(library, "channel_norm", channel_norm);
 }
 TORCH_LIBRARY_IMPL(foldnorm, CompositeExplicitAutograd, library) {
   library.impl("layer_norm_", layer_norm_in_place);
@@ -235,6 +227,7 @@ TORCH_LIBRARY_IMPL(foldnorm, CompositeExplicitAutograd, library) {
 TORCH_LIBRARY_IMPL(foldnorm, FuncTorchDynamicLayerFrontMode, library) {
   library.impl("layer_norm_", layer_norm_by_copy);
 }
+TORCH_LIBRARY_IMPL(foldnorm, Tracer, library) { library.impl("layer_norm_", layer_norm_by_copy); }
 TORCH_LIBRARY_IMPL(foldnorm, Autograd, library) {
   library.impl("layer_norm_", guard_layer_norm_in_place);
 }

@@ -42,7 +42,7 @@ struct TanimotoSums {
     const Tensor x = converted(first, working_dtype(first));
     const Tensor y = converted(second, working_dtype(first));
     const auto sum_of_squares = [&](const Tensor& own, const Tensor& other) {
-      c10::SymDimVector sizes(own.sym_sizes().begin(), own.sym_sizes().end());
+      c10::SymDimVector sizes(own.dim(), -1);
       for (const std::int64_t dim : dims) {
         if (is_broadcast(own, other, dim)) sizes[dim] = other.sym_size(dim);
       }

@@ -71,9 +71,9 @@ Tensor tanimoto(const Tensor& x, const Tensor& y, at::OptionalIntArrayRef dim, d
                 bool keepdim, bool exact) {
   const TanimotoProblem problem(x, y, dim, keepdim, exact);
   // Within an operator, the eager expression is safe from a compiler that would fuse it.
-  const bool is_opaque = exact ? has_kernels(x.device()) && !is_inside_transform() &&
-                                     !is_transformed(problem.x) && !is_transformed(problem.y)
-                               : kernels_serve(problem.x, problem.y);
+  const bool is_opaque =
+      exact ? !is_inside_transform() && may_be_opaque(problem.x) && may_be_opaque(problem.y)
+            : kernels_serve(problem.x, problem.y);
   if (is_opaque) return problem.shaped(run_tanimoto_forward(problem, eps, exact));
   if (exact) log_eager_expression("the tensors are transformed, or on another device");
   const TanimotoSums sums(problem.x, problem.y, problem.dims);
@@ -114,15 +114,8 @@ TORCH_LIBRARY_FRAGMENT(foldnorm, library) {
       "bool for_x, bool for_y) -> Tensor[]");
   define_operator(library, "pairwise_tanimoto(Tensor x, Tensor? y, float eps) -> Tensor");
   define_operator(library, "_pairwise_tanimoto(Tensor x, Tensor y, float eps) -> Tensor");
-}
-
-TORCH_LIBRARY_IMPL(foldnorm, CompositeImplicitAutograd, library) {
-  library.impl("tanimoto", tanimoto);
-  library.impl("tanimoto_sums", tanimoto_sums);
-}
-TORCH_LIBRARY_IMPL(foldnorm, FuncTorchBatchedDecomposition, library) {
-  library.impl("tanimoto", tanimoto);
-  library.impl("tanimoto_sums", tanimoto_sums);
+  implement_composite(library, "tanimoto", tanimoto);
+  implement_composite(library, "tanimoto_sums", tanimoto_sums);
 }
 
 }  // namespace foldnorm::binding

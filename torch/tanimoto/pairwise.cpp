@@ -167,11 +167,8 @@ Tensor pairwise_tanimoto(const Tensor& first, const MaybeTensor& second, double 
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(foldnorm, CompositeImplicitAutograd, library) {
-  library.impl("pairwise_tanimoto", pairwise_tanimoto);
-}
-TORCH_LIBRARY_IMPL(foldnorm, FuncTorchBatchedDecomposition, library) {
-  library.impl("pairwise_tanimoto", pairwise_tanimoto);
+TORCH_LIBRARY_FRAGMENT(foldnorm, library) {
+  implement_composite(library, "pairwise_tanimoto", pairwise_tanimoto);
 }
 TORCH_LIBRARY_IMPL(foldnorm, CompositeExplicitAutograd, library) {
   library.impl("_pairwise_tanimoto", pairwise_kernels);

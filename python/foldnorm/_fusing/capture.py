@@ -20,6 +20,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 
 from foldnorm._fusing.rewriter import Finding, rewrite
+from foldnorm._leaving import leaves_pytorch
 from foldnorm._patching import classes, routing
 from foldnorm._patching.observers import GLOBAL_HOOKS, is_under_foreign_mode
 
@@ -70,7 +71,7 @@ def is_observed() -> bool:
         or torch._C._len_torch_dispatch_stack()
         or (torch._C._is_torch_function_mode_enabled() and is_under_foreign_mode())
         or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
+        or leaves_pytorch()
         or get_eval_frame_callback()
     )
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from foldnorm import _binding
+from foldnorm._leaving import leaves_pytorch
 from foldnorm._patching import layouts
 from foldnorm._patching.guards import INPUT, Guards
 from foldnorm._patching.modes import DEVICES, Modes, current_modes
@@ -36,6 +37,7 @@ class Case(NamedTuple):
             f"{x}.is_cpu" if self.device.type == "cpu" else f"{x}.device == {name(self.device)}",
             f"not {x}.is_nested and {x}.layout is {name(torch.strided)} and {has_layout}",
             f"not ({name(has_torch_function_unary)}({x}) and {name(is_under_foreign_mode)}())",
+            f"not {name(leaves_pytorch)}()",
         ]
         for device, dtype in zip(DEVICES, self.modes[1:], strict=True):
             if device == self.device.type or asks_about_autocast:
@@ -59,7 +61,7 @@ def case_of(x: Any) -> tuple[Any, ...] | None:
     """The fields of a `Case`, in a form that torch.compile can trace. None if no proof can be."""
     if not isinstance(x, Tensor) or x.is_nested or x.layout is not torch.strided:
         return None
-    if x.ndim > layouts.MOST_DIMENSIONS or is_under_foreign_mode():
+    if x.ndim > layouts.MOST_DIMENSIONS or is_under_foreign_mode() or leaves_pytorch():
         return None
     is_contiguous = x.is_contiguous()
     layout = layouts.CONTIGUOUS[x.ndim] if is_contiguous else layouts.layout_of(x.shape, x.stride())

@@ -2,8 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch._C import _get_tracing_state
 from torch.nn import Module, Parameter
 from torch.overrides import has_torch_function_variadic
+
+from foldnorm._leaving import leaves_pytorch
 
 PLAIN_TENSORS = (Parameter, Tensor)
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -37,10 +40,11 @@ can_reach_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def need_pytorch(weight: Tensor | None, bias: Tensor | None = None) -> bool:
-    """Whether parameters work only in PyTorch's functions, as those for per-sample gradients do."""
-    return has_torch_function_variadic(weight, bias) and not (
-        can_reach_kernels(type(weight)) and can_reach_kernels(type(bias))
-    )
+    """Whether parameters work only in PyTorch's functions, as those for per-sample gradients do, or
+    the call is recorded for a runtime that knows those functions."""
+    if has_torch_function_variadic(weight, bias):
+        return leaves_pytorch() or not all(can_reach_kernels(type(p)) for p in (weight, bias))
+    return _get_tracing_state() is not None
 
 
 def is_under_foreign_mode() -> bool:

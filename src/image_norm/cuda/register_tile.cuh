@@ -50,7 +50,7 @@ class RegisterTile {
   }
 
   // Each element of a run starts a set of its own, which halves the steps of the longest chain.
-  [[nodiscard]] __device__ __forceinline__ auto moments() const {
+  __device__ __forceinline__ auto moments() const {
     float pivots[4];
     float sums[4] = {};
     float squares[4] = {};

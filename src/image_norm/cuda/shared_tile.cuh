@@ -32,7 +32,7 @@ class SharedTile {
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ auto moments() const {
+  __device__ __forceinline__ auto moments() const {
     RunningMoments<Block::kChannels> moments;
     sweep(1, [&](unsigned tile, int room) {
       walk(tile, room,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
 #include "image_norm/plan/forced.h"
 #include "image_norm/plan/pass.h"
@@ -79,6 +80,14 @@ class Layers {
     const auto suits = [&](int channels) {
       return fits_groups(channels) && reads_well(channels, kSectorBytes);
     };
+    // Rows of a power of two leave no lane idle, which gains up to a sixth if memory is no limit.
+    const auto fills_warps = [&](int channels) {
+      return channels >= kWarp && std::has_single_bit<unsigned>(channels) && suits(channels);
+    };
+    if (!traffic.is_planar() && stays_in_cache(traffic, card)) {
+      if (const int channels = largest_divisor(problem.channels, most, fills_warps))
+        return channels;
+    }
     if (const int channels = largest_divisor(problem.channels, most, suits)) return channels;
     if (const int channels = largest_divisor(problem.channels, most, [&](int each) {
           return fits_groups(each) && reads_well(each, kPackBytes);

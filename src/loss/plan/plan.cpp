@@ -14,6 +14,7 @@ namespace {
 constexpr int kResidentThreads = 65536 / kLossRegisters;
 // Four such blocks take turns at their barriers, which is a tenth quicker than two larger ones.
 constexpr int kThreads = 128;
+constexpr int kSmallSample = 2048;  // positions
 // More additions to one float32 accumulator would cost accuracy.
 constexpr int kMostAdditions = 256;
 constexpr int kMostTilePositions = 4096;  // with one class, larger tiles are a tenth slower
@@ -77,9 +78,15 @@ Choice first_choice(const OverlapLoss& problem, const Volume* gradient, const Lo
   const std::int64_t for_block = ceil_div(problem.samples * problem.positions, 4 * card.sms);
   const std::int64_t useful = std::min(problem.positions, for_block);
   // With many lanes to a position, only a larger block has tiles whose segments fill cache lines.
-  const int threads = static_cast<int>(
-      std::clamp<std::int64_t>(round_up(ceil_div(useful, plan.held.positions) * lanes, kWarp),
-                               kWarp, lanes >= 16 ? kMaxLossThreads : kThreads));
+  // A block for each of many small samples spends most of its time in its last fold, and smaller
+  // ones are up to a fifth quicker.
+  const bool has_small_samples =
+      problem.samples >= 4 * card.sms && problem.positions <= kSmallSample && lanes <= 4;
+  const int most_threads = lanes >= 16         ? kMaxLossThreads
+                           : has_small_samples ? kThreads / 2
+                                               : kThreads;
+  const int threads = static_cast<int>(std::clamp<std::int64_t>(
+      round_up(ceil_div(useful, plan.held.positions) * lanes, kWarp), kWarp, most_threads));
   const int in_round = plan.held.positions * threads / lanes;
   const int room = card.shared_bytes / (kResidentThreads / threads);
   // Forward, a block needs several tiles, or it never computes while it loads.

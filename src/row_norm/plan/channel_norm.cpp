@@ -107,7 +107,7 @@ BlockSize choose_block(const ChannelTraffic& traffic, std::int64_t position_byte
   }
   block.tile_bytes = std::max(block.tile_bytes, least_bytes);
   // Short planes are one run of memory only if they are taken whole, which is a third quicker.
-  if (problem.positions * size <= 2 * kSegmentBytes && sample_bytes <= card.shared_bytes / 3 &&
+  if (problem.positions * size <= 8 * kSegmentBytes && sample_bytes <= card.shared_bytes / 3 &&
       problem.samples >= card.sms)
     block.tile_bytes = std::max(block.tile_bytes, sample_bytes);
   if (forced.tile_kib) block.tile_bytes = *forced.tile_kib << 10;

@@ -76,11 +76,6 @@ Tensor rotary_rms_norm(const Tensor& input, const MaybeTensor& weight, const Ten
                                   options, eps, out_dtype)[0];
 }
 
-void implement_conditioned_norms(torch::Library& library) {
-  library.impl("gated_rms_norm", gated_rms_norm);
-  library.impl("rotary_rms_norm", rotary_rms_norm);
-}
-
 }  // namespace
 
 Tensors condition_rows(const ConditionedOperands& operands, c10::SymIntArrayRef shape,
@@ -99,7 +94,7 @@ Tensors condition_rows(const ConditionedOperands& operands, c10::SymIntArrayRef 
   Tensors results = condition_last_dimension({flat(input).value(), flat(residual), flat(weight),
                                               flat(bias), flat(scale), flat(shift), flat(gate)},
                                              options, eps, out_dtype);
-  for (Tensor& each : results) each = each.view_symint(input.sym_sizes());
+  for (Tensor& each : results) each = each.unflatten_symint(-1, shape);
   return results;
 }
 
@@ -125,13 +120,8 @@ TORCH_LIBRARY_FRAGMENT(foldnorm, library) {
       "shift, Tensor? gate, Tensor? cos, Tensor? sin, Tensor statistics, int[] options, "
       "float weight_offset, ScalarType? for_input, ScalarType? for_residual, int wanted) "
       "-> Tensor[]");
-}
-
-TORCH_LIBRARY_IMPL(foldnorm, CompositeImplicitAutograd, library) {
-  implement_conditioned_norms(library);
-}
-TORCH_LIBRARY_IMPL(foldnorm, FuncTorchBatchedDecomposition, library) {
-  implement_conditioned_norms(library);
+  implement_composite(library, "gated_rms_norm", gated_rms_norm);
+  implement_composite(library, "rotary_rms_norm", rotary_rms_norm);
 }
 
 }  // namespace foldnorm::binding

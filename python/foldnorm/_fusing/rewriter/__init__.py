@@ -30,10 +30,11 @@ class Finding:
 def rewrite(graph: Graph, for_inductor: bool) -> list[Finding]:
     """In place. What it cannot prove, or what Inductor does better, stays as it is."""
     nodes.use_results_of_in_place(graph)
+    shortcuts.drop_factors_of_one(graph)
     findings = []
     seen: set[Node] = set()
     anchors = [node for node in graph.nodes if regions.is_anchor(node)]
-    for anchor, fusion in joined.rotated_parts(graph, only_in_training=for_inductor):
+    for anchor, fusion in joined.rotated_parts(graph, for_inductor):
         seen |= fusion.replaced
         findings.append(_finding(fusion, *nodes.module_around(anchor)))
         replace(fusion, is_for_inductor=for_inductor)
@@ -59,7 +60,7 @@ def rewrite(graph: Graph, for_inductor: bool) -> list[Finding]:
         elif fusion.was_ours:
             findings.append(_finding(fusion, path, owner))
     if not for_inductor:
-        shortcuts.shorten(graph)
+        shortcuts.take_biases(graph)
     return findings
 
 

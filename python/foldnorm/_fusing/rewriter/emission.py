@@ -115,6 +115,9 @@ class _Writer:
             sides = map(self._proxy, fusion.sides.values())
             return self._in_order(self._call(*formula.operator(x, *operands, *sides)))
         if isinstance(formula, RowNorm) and fusion.sides and not fusion.total:
+            # The operator would copy it in each pass, and a compiler can make it so at no cost.
+            order = nodes.order(fusion.input)
+            x = x.contiguous() if order and order[-1] != len(order) - 1 else x
             return self._in_order(self._call(*formula.operator(x, *operands), *self._sides())[0])
         if isinstance(formula, RowNorm) and (fusion.total or fusion.stream):
             return self._norm_with_sum(formula, x, operands)

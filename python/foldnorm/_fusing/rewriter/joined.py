@@ -11,14 +11,14 @@ from foldnorm._fusing.rewriter.fusion import Fusion
 from foldnorm._patching.matcher import Unproven
 
 
-def rotated_parts(graph: Graph, only_in_training: bool) -> Iterator[tuple[Node, Fusion]]:
+def rotated_parts(graph: Graph, for_inductor: bool) -> Iterator[tuple[Node, Fusion]]:
     """With their anchors. The caller must replace each, since the rotation has left the graph."""
     for join in [node for node in graph.nodes if nodes.name(node) == "cat"]:
-        if nodes.is_tensor(join) and (nodes.example(join).requires_grad or not only_in_training):
-            yield from _split_rotation(join).items()
+        if nodes.is_tensor(join):
+            yield from _split_rotation(join, for_inductor).items()
 
 
-def _split_rotation(join: Node) -> dict[Node, Fusion]:
+def _split_rotation(join: Node, for_inductor: bool) -> dict[Node, Fusion]:
     given: dict[str, Any] = dict(zip(("tensors", "dim"), join.args, strict=False)) | join.kwargs
     parts, dim, rank = given.pop("tensors"), given.pop("dim", 0), nodes.example(join).dim()
     if given or not isinstance(parts, (list, tuple)) or not isinstance(dim, int):
@@ -27,6 +27,8 @@ def _split_rotation(join: Node) -> dict[Node, Fusion]:
     if dim == -1 or (rotated := rotary.rotation_after(join)) is None:
         return {}
     steps, rotation = rotated
+    if for_inductor and not rotary.beats_inductor(rotation.interleaved, join):
+        return {}
     fusions, last = _norms_of(parts, join), steps[-1]
     whole = {join, *steps}.union(*(each.replaced for each in fusions.values()))
     saved = [rotation.cos, rotation.sin, *(each.input for each in fusions.values())]

@@ -138,11 +138,9 @@ def beats_inductor(fusion: Fusion) -> bool:
         )
         return fusion.formula.running.measures and is_stored
     if isinstance(fusion.formula, RotaryNorm):
-        return bool(nodes.example(fusion.output).requires_grad)
+        return rotary.beats_inductor(fusion.formula.interleaved, fusion.output)
     if isinstance(fusion.formula, RowNorm) and fusion.sides:  # its gradients are summed in one pass
-        is_walled = all(map(_is_stored_anyway, filter(None, (fusion.input, fusion.second))))
-        trains = nodes.example(fusion.output).requires_grad
-        return trains and is_walled and bool(_products_after(fusion.output))
+        return bool(nodes.example(fusion.output).requires_grad and _products_after(fusion.output))
     if fusion.second is None or not nodes.example(fusion.output).requires_grad:
         return False
     is_walled = all(map(_is_stored_anyway, (fusion.input, fusion.second)))

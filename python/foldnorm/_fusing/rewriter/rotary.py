@@ -75,6 +75,11 @@ def rotate(fusion: Fusion, rotation: Rotation, output: Node) -> None:
     fusion.took.append("rotary")
 
 
+def beats_inductor(interleaved: bool, result: Node) -> bool:
+    """Its forward pass is quicker for halves, but takes pairs one element at a time."""
+    return interleaved or nodes.example(result).requires_grad
+
+
 def _move_of_rows(node: Node) -> Node | None:
     """Its only user, if that reorders the leading dimensions."""
     users, last = nodes.value_users(node), nodes.example(node).dim() - 1

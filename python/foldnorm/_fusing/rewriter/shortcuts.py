@@ -1,5 +1,6 @@
-"""The end of a block whose norms come before its convolutions, as in diffusion models:
-`(convolution(x) + shortcut) / 1.0`. Eager PyTorch takes a pass for each bias and for each step."""
+"""The end of a branch that starts with a norm, as diffusion models write it:
+`(convolution(x) + shortcut) / 1.0`. Eager PyTorch takes a pass for each bias and for each step.
+"""
 
 import math
 
@@ -12,23 +13,32 @@ from foldnorm._fusing.rewriter import effects, nodes, sides
 _FEWEST_ELEMENTS = 1 << 20  # below, the passes take a card less time than one more launch
 
 
-def shorten(graph: Graph) -> None:
+def drop_factors_of_one(graph: Graph) -> None:
+    """Inductor keeps them too, as a pass of their own before an operator."""
+    for scaled in [node for node in graph.nodes if nodes.name(node) in ("div", "mul")]:
+        x = scaled.args[0]
+        if scaled.args[1:] != (1,) or scaled.kwargs or not nodes.is_tensor(x):
+            continue
+        is_alike = nodes.is_tensor(scaled) and nodes.is_beside(x, scaled)
+        if is_alike and _is_scratch(x) and effects.is_undisturbed({x, scaled}):
+            x.meta["example_value"] = nodes.example(scaled)  # which later writes are known by
+            scaled.replace_all_uses_with(x)
+            graph.erase_node(scaled)
+
+
+def _is_scratch(node: Node) -> bool:
+    """Whether its only user alone can see its memory, and no backward pass will."""
+    if len(node.users) != 1:
+        return False
+    if node.target is torch.nn.functional.dropout:
+        return _is_scratch(node.all_input_nodes[0])
+    return nodes.name(node) in ("add", "linear") and "out" not in node.kwargs
+
+
+def take_biases(graph: Graph) -> None:
     for total in [node for node in graph.nodes if sides.operand_orders(node, "add")]:
         if nodes.is_tensor(total) and not nodes.is_in_place(total):
-            _drop_factor_of_one(total)
             _take_biases(total)
-
-
-def _drop_factor_of_one(total: Node) -> None:
-    if len(total.users) != 1 or not nodes.is_beside(total, total):
-        return
-    (scaled,) = total.users
-    is_scaled = nodes.name(scaled) in ("div", "mul") and not scaled.kwargs
-    is_by_one = scaled.args == (total, 1) and nodes.is_tensor(scaled)
-    if is_scaled and is_by_one and effects.is_undisturbed({total, scaled}):
-        total.meta["example_value"] = nodes.example(scaled)  # which later writes are known by
-        scaled.replace_all_uses_with(total)
-        total.graph.erase_node(scaled)
 
 
 def _take_biases(total: Node) -> None:
