@@ -31,7 +31,7 @@ include(cmake/Cpu.cmake)  # first, since its longest files should start first
 # A file's folder says what it is built into.
 file(GLOB plans CONFIGURE_DEPENDS src/*/plan/*.cpp)
 file(GLOB entry_points CONFIGURE_DEPENDS src/*/*.cpp)
-file(GLOB cuda_kernels CONFIGURE_DEPENDS src/*/cuda/*.cu)
+file(GLOB_RECURSE cuda_kernels CONFIGURE_DEPENDS src/*.cu)
 
 add_library(foldnorm_plan OBJECT ${plans})
 target_include_directories(foldnorm_plan PUBLIC include)

@@ -45,5 +45,16 @@ TEST_F(Cuda, MatchesTheFormulasWithoutClusters) {
   check_operators<DeviceBuffer>({.cuda_device = 0, .forced_plan = "hopper=0"});
 }
 
+TEST(WithoutDriver, ACallSaysSo) {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) == cudaSuccess && driver != 0) GTEST_SKIP() << "has a driver";
+  try {
+    static_cast<void>(is_capturing({.cuda_device = 0}));
+    ADD_FAILURE() << "it did not throw";
+  } catch (const std::runtime_error& error) {
+    EXPECT_TRUE(std::string_view(error.what()).starts_with("foldnorm found no NVIDIA driver"));
+  }
+}
+
 }  // namespace
 }  // namespace foldnorm::testing

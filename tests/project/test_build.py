@@ -14,12 +14,15 @@ import torch
 
 import foldnorm
 from foldnorm import _build
+from foldnorm._target import PREBUILT
 
 USE = "import foldnorm, torch; print(foldnorm.tanimoto(torch.ones(4), torch.ones(4)).item())"
 
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
+    if _build.build().parent.name == PREBUILT:
+        pytest.skip("the installed wheel has a binding, so the cache is not used")
     calls, hold, compiler = (tmp_path / name for name in ("calls", "hold", "compiler"))
     compiler.write_text(
         f"""#!/bin/sh

@@ -1,11 +1,17 @@
 """The manual: its samples run, its signatures are the code's, and its links lead somewhere."""
 
+import gzip
 import inspect
+import os
 import pkgutil
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -32,6 +38,44 @@ def test_samples_run(page, tmp_path, monkeypatch):
             pytest.importorskip(optional)
     monkeypatch.chdir(tmp_path)
     exec(compile(source, page.name, "exec"), {})
+
+
+def write_files_of_commands(folder):
+    molecules = [f"{'C' * n}{end}" for n in (1, 4) for end in ("O", "N", "Cl", "c1ccccc1", "(=O)O")]
+    lines = "".join(f"{smiles} m{i}\n" for i, smiles in enumerate(molecules))
+    (folder / "queries.smi").write_text(lines)
+    (folder / "vendor.smi.gz").write_bytes(gzip.compress(lines.encode()))
+    (folder / "assay.csv").write_text("smiles,id\n" + lines.replace(" ", ","))
+    (folder / "library.fps").write_text("#FPS1\n0f\tone\n0f\ttwo\n")
+    for name in ("examples", "benchmarks"):
+        shutil.copytree(ROOT / name, folder / name)
+    for name in ("problem", "first", "second", "model"):
+        shutil.copy(ROOT / "examples/layer_norm.py", folder / f"{name}.py")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", pages_with("sh"))
+def test_commands_run(page, tmp_path):
+    """`make` runs this test, ctest the commands of CMake, and test_install.py those of pip."""
+    pytest.importorskip("rdkit")
+    write_files_of_commands(tmp_path)
+    variables = os.environ | {"TORCH_EXTENSIONS_DIR": str(tmp_path)}
+    if not torch.cuda.is_available():
+        variables["TORCH_CUDA_ARCH_LIST"] = "9.0"
+    functions = (
+        f'python() {{ "{sys.executable}" "$@"; }}; foldnorm() {{ python -m foldnorm "$@"; }}'
+    )
+    for line in "".join(blocks(page, "sh")).splitlines():
+        command = line.partition(" #")[0].strip()
+        if not command or command.startswith(("make ", "cmake ", "pip ")):
+            continue
+        if not torch.cuda.is_available():  # these time a card
+            if command.startswith("python benchmarks/"):
+                command += " --help"
+            elif command.startswith("foldnorm bench"):
+                command += " --list"
+        script = f"set -o pipefail; {functions}; {command}"
+        subprocess.run(["bash", "-c", script], cwd=tmp_path, env=variables, check=True)
 
 
 @pytest.mark.parametrize("page", pages_with("text"))

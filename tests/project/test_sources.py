@@ -7,7 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "src"
-KERNELS = sorted(SOURCES.glob("*/cuda/*.cu*"))
+KERNELS = sorted(SOURCES.glob("*/cuda/**/*.cu*"))
 
 
 def includes_of(source):

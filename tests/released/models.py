@@ -60,6 +60,42 @@ class EveryOperator(torch.nn.Module):
         ]
 
 
+class OwnBlock(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.norm = torch.nn.Conv2d(8, 8, 1), torch.nn.BatchNorm2d(8)
+
+    def forward(self, x):
+        return (self.norm(self.convolution(x)) + x).relu()
+
+
+class WithNeighbours(EveryOperator):
+    def __init__(self):
+        super().__init__()
+        self.fused = foldnorm.fuse(OwnBlock())
+        self.norms.append(nn.BatchNorm2d(8, activation="relu"))
+        self.norms.append(nn.InstanceNorm2d(8, affine=True, activation=torch.nn.LeakyReLU(0.2)))
+        self.pairs.append(nn.DiceCELoss(activation="sigmoid", class_weight=torch.arange(1.0, 9)))
+
+    def forward(self, x, y):
+        weight, side, tables = self.norms[0].weight, y[:, :1, :1], y[0, :2, 0]
+        sides = {"input_bias": y[:, :, 0, 0], "scale": y[:, :, 0, 1], "shift": weight}
+        return [
+            *super().forward(x, y),
+            self.fused(x),
+            foldnorm.layer_norm(x, 8, weight, activation="gelu"),
+            *foldnorm.add_layer_norm(x, y, 8, gate=side, scale=side, shift=weight),
+            foldnorm.gated_rms_norm(x, y, 8, weight),
+            foldnorm.rotary_rms_norm(x, weight, tables, 1 - tables, interleaved=True),
+            foldnorm.group_norm(x, 2, weight, activation="silu", residual=y, **sides),
+            foldnorm.normalize(x),
+            *foldnorm.overlap_sums(x, y, activation="softmax"),
+        ]
+
+
+MODELS = {"format-1": EveryOperator, "format-2": WithNeighbours}
+
+
 def results_of(model, x, y):
     """Its outputs, and the gradient of x."""
     x = x.clone().requires_grad_()

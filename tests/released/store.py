@@ -12,11 +12,11 @@ import torch
 
 from foldnorm import fingerprints
 
-from released.models import EveryOperator, results_of
+from released.models import MODELS, results_of
 
 
 def store_model(folder):
-    model = EveryOperator()
+    model = MODELS[folder.name]()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.uniform_(0.5, 1.5)
@@ -45,6 +45,11 @@ def store_fingerprints(folder):
         fingerprints.within(read.packed, read.packed, 0.35),
     )
     torch.save((read, *found), folder / "fingerprints.pt")
+    made = fingerprints.Library(read.packed, read.ids, metadata={"type": "random"})
+    made.save(folder / "library.fpl")
+    library = fingerprints.Library.open(folder / "library.fpl")
+    results = (library, library.search(None, k=3), fingerprints.butina(read.packed, 0.35))
+    torch.save(results, folder / "library.pt")
 
 
 def store_samples(checkout, folder):

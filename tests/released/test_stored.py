@@ -8,7 +8,7 @@ import torch
 import foldnorm
 from foldnorm import fingerprints
 
-from released.models import EveryOperator, results_of
+from released.models import MODELS, results_of
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda path: path.name)
@@ -31,12 +31,14 @@ def test_a_pickled_model(folder):
         for norm in model.patched:
             norm(torch.ones(2, 8, 2, 8))
     assert len(plans) == len(model.patched)
-    assert len(foldnorm.unpatch(model)) == len(model.patched)
+    restored = foldnorm.unpatch(model)
+    assert sum(name.startswith("patched.") for name in restored) == len(model.patched)
+    assert ("fused.norm" in restored) == hasattr(model, "fused")
     assert_as_then(model, folder)
 
 
 def test_a_state_dict(folder):
-    model = EveryOperator().eval()
+    model = MODELS[folder.name]().eval()
     model.load_state_dict(torch.load(folder / "state_dict.pt"))
     assert_as_then(model, folder)
 
@@ -59,3 +61,16 @@ def test_fingerprints(folder):
     ]:
         assert type(found) is type(then)
         torch.testing.assert_close(found, then, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "file", sorted(Path(__file__).parent.glob("*/library.fpl")), ids=lambda path: path.parent.name
+)
+def test_a_library(file):
+    pickled, hits, clusters = torch.load(file.with_suffix(".pt"), weights_only=False)
+    for library in (pickled, fingerprints.Library.open(file)):
+        assert (list(library.ids), library.num_bits) == ([f"m{i}" for i in range(9)], 64)
+        assert library.metadata["type"] == "random"
+        found = library.search(None, k=3)
+        assert (found.target_ids, list(found.scores)) == (hits.target_ids, list(hits.scores))
+        torch.testing.assert_close(fingerprints.butina(library.packed, 0.35), clusters)

@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, summary, run, add_arguments in (
         (
             "compare",
-            "check and time a file's ModelNew, or its Model after patch(), against its Model",
+            "check and time a file's ModelNew, or its Model after fuse(), against its Model",
             compare.run,
             compare.add_arguments,
         ),

@@ -21,11 +21,11 @@ def pieces_on(device: torch.device, targets: Tensor) -> Iterator[tuple[int, Tens
         if len(searched) == 2:
             searched.pop(0).synchronize()  # so that no more than two pieces are under way
         piece = targets[first : first + rows]
-        if not (piece.is_pinned() and piece.is_contiguous()):
-            piece = torch.empty(
-                piece.shape, dtype=piece.dtype, device="cpu", pin_memory=True
-            ).copy_(piece)
-        with torch.cuda.stream(copying):
+        # Pinning, and leaving a stream, would each make a context on the current card.
+        with torch.cuda.device(device), torch.cuda.stream(copying):
+            if not (piece.is_pinned() and piece.is_contiguous()):
+                pinned = torch.empty(piece.shape, dtype=piece.dtype, device="cpu", pin_memory=True)
+                piece = pinned.copy_(piece)
             piece = piece.to(device, non_blocking=True)
         searching.wait_stream(copying)
         piece.record_stream(searching)

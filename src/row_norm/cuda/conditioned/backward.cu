@@ -1,4 +1,4 @@
-#include "row_norm/cuda/conditioned_stages.cuh"
+#include "row_norm/cuda/conditioned/stages.cuh"
 
 namespace foldnorm::cuda {
 namespace {

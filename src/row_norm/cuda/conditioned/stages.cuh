@@ -4,7 +4,7 @@
 #pragma once
 
 #include "common/cuda/async_copy.cuh"
-#include "row_norm/cuda/conditioned_row.cuh"
+#include "row_norm/cuda/conditioned/row.cuh"
 
 namespace foldnorm::cuda {
 
