@@ -3,6 +3,7 @@
 import argparse
 import os
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -50,13 +51,15 @@ def from_conda(folder: Path, packages: list[str]) -> Path:
     return fetched(folder, "micromamba", "create", *options, *packages, "--prefix")
 
 
-def linker_flags(work: Path, tools: Path) -> list[str]:
+def linker_flags(work: Path, compiler: Path) -> list[str]:
     """Takes from the compiler's libstdc++ only what the platform's lacks, as Red Hat's do."""
     shared = from_conda(work / "libstdc++", PLATFORM_LIBSTDCXX) / "lib/libstdc++.so.6"
-    (archive,) = tools.glob("lib/gcc/*/*/libstdc++.a")
+    (archive,) = compiler.parent.parent.glob("lib/gcc/*/*/libstdc++.a")
     (work / "link").mkdir(exist_ok=True)
     (work / "link/libstdc++.so").write_text(f'GROUP("{shared}" "{archive}")\n')
-    return [f"-L{work / 'link'}", "-Wl,--exclude-libs,ALL", "-s"]
+    # GCC's own rules, since conda's would make each library look for others in its folder.
+    (work / "link/specs").write_bytes(subprocess.check_output([compiler, "-dumpspecs"]))
+    return [f"-specs={work / 'link/specs'}", f"-L{work / 'link'}", "-Wl,--exclude-libs,ALL", "-s"]
 
 
 def unpacked_core(work: Path, compiler: Path, linking: list[str], has_cuda: bool) -> Path:
@@ -67,10 +70,10 @@ def unpacked_core(work: Path, compiler: Path, linking: list[str], has_cuda: bool
         *(sys.executable, "-m", "pip", "wheel", "--verbose", "--no-deps", "--no-build-isolation"),
         *(ROOT, "--wheel-dir", flavour / "raw", f"--config-settings=build-dir={flavour / 'core'}"),
         f"--config-settings=cmake.define.FOLDNORM_CUDA={'ON' if has_cuda else 'OFF'}",
+        f"--config-settings=cmake.define.CMAKE_SHARED_LINKER_FLAGS={shlex.join(linking)}",
         CXX=str(compiler),
         CUDACXX=str(compiler.with_name("nvcc")),
         CUDAHOSTCXX=str(compiler),
-        LDFLAGS=" ".join(linking),
         TORCH_CUDA_ARCH_LIST=os.environ.get("TORCH_CUDA_ARCH_LIST") or CARDS,
     )
     (raw,) = (flavour / "raw").iterdir()
@@ -112,7 +115,7 @@ def main() -> None:
     work = options.work.resolve()
     tools = from_conda(work / "tools", COMPILER + CUDA)
     compiler = tools / "bin/x86_64-conda-linux-gnu-g++"
-    linking = linker_flags(work, tools)
+    linking = linker_flags(work, compiler)
     targets = [target_for(work, t, python) for t in options.torch for python in options.python]
     tree = unpacked_core(work, compiler, linking, not options.cpu)
 

@@ -57,7 +57,7 @@ def cuda_jobs() -> list[Job]:
         f"-I{ROOT}/include",
         f"-I{ROOT}/src",
     ]
-    sources = [*sorted(ROOT.glob("src/*/cuda/*.cu")), ROOT / "include/foldnorm/similarity.cuh"]
+    sources = [*sorted(ROOT.glob("src/**/*.cu")), ROOT / "include/foldnorm/similarity.cuh"]
     return [(source, [*flags, "-Wno-pragma-once-outside-header"]) for source in sources]
 
 

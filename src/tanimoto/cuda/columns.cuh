@@ -38,7 +38,7 @@ class ColumnWalk {
   }
 
   template <class AnyVolume>
-  [[nodiscard]] __device__ __forceinline__ auto along(const AnyVolume& volume) const {
+  __device__ __forceinline__ auto along(const AnyVolume& volume) const {
     using Byte = std::conditional_t<std::is_same_v<AnyVolume, Volume>, char, const char>;
     const auto& [batch, row, column] = volume.strides;
     const int size = size_of(volume.dtype);
