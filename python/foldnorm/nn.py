@@ -1,5 +1,6 @@
 """The operators as modules."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -187,6 +188,11 @@ def _described(activation: Activation) -> str:
     return f", activation={activation!r}" if isinstance(activation, str) else ""
 
 
+def _over_channels(norm: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    last = x.dim() - 1  # with -1, the older ONNX exporter makes a file that is invalid
+    return norm(x.movedim(1, last)).movedim(last, 1)
+
+
 class LayerNorm2d(torch.nn.LayerNorm):
     """LayerNorm over the C of (N, C, ...)."""
 
@@ -203,7 +209,7 @@ class LayerNorm2d(torch.nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self)
         if need_pytorch(weight, bias):
-            return super().forward(input.movedim(1, -1)).movedim(-1, 1)
+            return _over_channels(super().forward, input)
         return layer_norm_2d(input, weight, bias, self.eps)
 
 
@@ -223,7 +229,7 @@ class RMSNorm2d(torch.nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         weight = tensor_named(self, "weight")
         if need_pytorch(weight):
-            return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+            return _over_channels(super().forward, x)
         return rms_norm_2d(x, weight, self.eps)
 
 

@@ -27,14 +27,14 @@ def assert_traces(module, inputs, other_inputs):
     assert_same(found, expected)
 
 
-def assert_exports(module, inputs, other_inputs, tmp_path):
+def assert_exports(module, inputs, other_inputs, tmp_path, dynamo=True):
     runtime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
-    batch = {0: torch.export.Dim.DYNAMIC}
-    path = tmp_path / "model.onnx"
-    torch.onnx.export(module.eval(), tuple(inputs), path, dynamic_shapes=[batch] * len(inputs))
+    path, names = tmp_path / "model.onnx", list("xy"[: len(inputs)])
+    batch = {"dynamic_shapes": [{0: torch.export.Dim.DYNAMIC}] * len(inputs)}
+    batch = batch if dynamo else {"dynamic_axes": {name: [0] for name in names}}
+    torch.onnx.export(module.eval(), tuple(inputs), path, input_names=names, dynamo=dynamo, **batch)
     session = runtime.InferenceSession(path)
-    names = [each.name for each in session.get_inputs()]
     given = {name: x.detach().numpy() for name, x in zip(names, other_inputs, strict=True)}
     assert_same([torch.from_numpy(session.run(None, given)[0])], [module(*other_inputs)])
     return {node.op_type for node in pytest.importorskip("onnx").load(path).graph.node}
@@ -52,6 +52,13 @@ def test_an_operator_traces(name, samples, device):
 def test_an_operator_exports_to_onnx(name, tmp_path):
     module = make_operator(name, "cpu")
     assert_exports(module, make_inputs("cpu"), make_inputs("cpu", samples=4), tmp_path)
+
+
+# It cannot export PyTorch's RMSNorm either.
+@pytest.mark.parametrize("name", [name for name in OPERATORS if not name.startswith("RMSNorm")])
+def test_an_operator_exports_with_the_older_exporter(name, tmp_path):
+    module = make_operator(name, "cpu")
+    assert_exports(module, make_inputs("cpu"), make_inputs("cpu", 4), tmp_path, dynamo=False)
 
 
 def test_a_fused_model_that_has_run_traces(device):

@@ -13,10 +13,16 @@ inline at::DimVector last_dimensions(const Tensor& tensor, std::int64_t dims) {
   return last;
 }
 
+// Without a negative dimension, from which the older ONNX exporter makes a file that is invalid.
+inline Tensor channels_to_end(const Tensor& tensor) { return tensor.movedim(1, tensor.dim() - 1); }
+inline Tensor channels_from_end(const Tensor& tensor) {
+  return tensor.movedim(tensor.dim() - 1, 1);
+}
+
 // The result keeps the input's layout, but torch.func's wrappers know only the contiguous one.
 inline Tensor laid_out_like(const Tensor& result, const Tensor& input) {
   if (memory_format_of(input) == at::MemoryFormat::Contiguous) return result.contiguous();
-  return result.movedim(1, -1).contiguous().movedim(-1, 1);
+  return channels_from_end(channels_to_end(result).contiguous());
 }
 
 // A sum that has overflowed would turn whatever it divides into a plausible 0.

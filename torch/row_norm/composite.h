@@ -16,7 +16,7 @@ struct RowNormSettings {
   bool passes_input;  // as a second result, in the place of a sum
 
   [[nodiscard]] Tensor rows_of(const Tensor& tensor) const {
-    return of_channels ? tensor.movedim(1, -1) : tensor;
+    return of_channels ? channels_to_end(tensor) : tensor;
   }
 };
 
@@ -61,7 +61,7 @@ inline Tensors composite_row_norm(const Tensor& input, const MaybeTensor& residu
   const Tensor z = composite_normalize(sum.defined() ? sum : settings.rows_of(input), settings).z;
   Tensor output = composite_epilogue(settings.epilogue,
                                      composite_affine(z, weight, bias, settings.weight_offset));
-  if (settings.of_channels) output = laid_out_like(output.movedim(-1, 1), input);
+  if (settings.of_channels) output = laid_out_like(channels_from_end(output), input);
   return defined_among({output.to(out_dtype), sum});
 }
 
@@ -91,7 +91,7 @@ inline RowNormGradients composite_row_norm_backward(const Tensor& grad_output,
   if (settings.centered) grad_input = grad_input - g.mean(last, true);
   grad_input = grad_input * rstd;
   if (grad_sum.defined()) grad_input = grad_input + grad_sum;
-  if (settings.of_channels) grad_input = grad_input.movedim(-1, 1);
+  if (settings.of_channels) grad_input = channels_from_end(grad_input);
   const auto shape = z.sym_sizes().slice(input.dim() - settings.dims);
   return {grad_input, grad_input, (grad * z).sum_to_size_symint(shape),
           grad.sum_to_size_symint(shape)};

@@ -101,9 +101,9 @@ Tensor channel_norm(const Tensor& input, const MaybeTensor& weight, const MaybeT
       .centered = centered,
       .of_channels = !is_rows,
       .epilogue = checked_epilogue(activation, length, eps, centered)};
-  const Tensor output = normalize_rows(is_rows ? input.movedim(1, -1) : input, std::nullopt, weight,
-                                       bias, settings, eps, out_dtype)[0];
-  return is_rows ? output.movedim(-1, 1) : output;
+  const Tensor output = normalize_rows(is_rows ? channels_to_end(input) : input, std::nullopt,
+                                       weight, bias, settings, eps, out_dtype)[0];
+  return is_rows ? channels_from_end(output) : output;
 }
 
 bool overlaps_itself(const Tensor& tensor) {

@@ -161,7 +161,7 @@ Tensor pairwise_tanimoto(const Tensor& first, const MaybeTensor& second, double 
   const WithoutAutocast plain;
   x = converted(x, working_dtype(x));
   y = converted(y, working_dtype(x));
-  const Tensor products = at::matmul(x, y.mT());
+  const Tensor products = at::matmul(x, y.transpose(-1, -2));
   return (products + eps) / nan_if_overflowed(pairs_of_squares(x, y) - products + eps);
 }
 
