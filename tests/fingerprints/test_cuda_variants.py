@@ -1,5 +1,7 @@
 """Forces the fingerprint kernels. `make sanitize` runs these tests."""
 
+import re
+
 import pytest
 import torch
 
@@ -18,12 +20,17 @@ def metric(request):
     return request.param
 
 
+def has_bit_mma():
+    built_for = re.findall(r"\d+", foldnorm._binding.load().build_info()[1])
+    return torch.cuda.get_device_capability()[0] in (8, 9) and max(map(int, built_for)) >= 80
+
+
 @pytest.mark.parametrize("mma", [0, 1])
 @pytest.mark.parametrize("ragged", [0, 3], ids=["aligned", "ragged"])
 @pytest.mark.parametrize("size", [16, 128, 192, 256, 320, 512, 640, 1024, 1152, 2048])
 def test_scans(size, ragged, mma, metric):
-    if mma and torch.cuda.get_device_capability()[0] not in (8, 9):
-        pytest.skip("this card has no quick 1-bit MMA")
+    if mma and not has_bit_mma():
+        pytest.skip("needs a card with a quick 1-bit MMA, and kernels that are built for it")
     with foldnorm.plans.watch(f"mma={mma} groups=2 pieces=2 growth=4") as plans:
         check_all(*make_sets(41, 1203, 8 * (size - ragged), "cuda"), metric=metric)
     assert len(plans) == 3

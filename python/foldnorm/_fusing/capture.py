@@ -9,7 +9,7 @@ import random
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 from unittest import mock
@@ -18,6 +18,7 @@ import torch
 from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
 from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
+from torch.utils._pytree import tree_all_only
 
 from foldnorm._fusing.rewriter import Finding, rewrite
 from foldnorm._leaving import leaves_pytorch
@@ -130,7 +131,7 @@ class Capture:
 
     def _trace(self, arguments: Arguments, options: Options, is_compiling: bool) -> str:
         try:
-            with _only_capturing(is_compiling):
+            with _only_capturing(is_compiling), _leaving_cards_alone((arguments, options)):
                 compiled = torch.compile(self._entry, backend=self._backend, fullgraph=True)
                 compiled(*arguments, **options)
         except _CapturedError:
@@ -189,6 +190,21 @@ def _entry_to(function: Callable[..., Any]) -> Callable[..., Any]:
 def _is_gain(finding: Finding) -> bool:
     is_new = not finding.was_ours and not classes.is_patched(finding.owner)
     return bool(finding.operator and (finding.is_more_than_module or is_new))
+
+
+def _leaving_cards_alone(given: Any) -> AbstractContextManager[object]:
+    """Dynamo asks for the current stream even for work on the CPU, which makes a CUDA context."""
+    from torch._dynamo.variables.streams import SymbolicStreamState
+
+    if not tree_all_only(torch.Tensor, lambda each: each.is_cpu, given):
+        return nullcontext()
+    original = SymbolicStreamState.__init__
+
+    def start(state: SymbolicStreamState) -> None:
+        with mock.patch.object(torch.accelerator, "is_available", return_value=False):
+            original(state)
+
+    return mock.patch.object(SymbolicStreamState, "__init__", start)
 
 
 @contextmanager

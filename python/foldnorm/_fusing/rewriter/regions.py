@@ -5,7 +5,7 @@ after it, and the matcher proves what lies between. A bad guess can miss a norm,
 """
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import product, takewhile
 
 import torch
 from torch.fx import Node
@@ -31,7 +31,11 @@ def is_anchor(node: Node) -> bool:
 
 def is_surely_norm(anchor: Node) -> bool:
     """Most sums and means have nothing to do with one, and need no line in a report."""
-    return nodes.name(anchor) not in _FOLDS or any(nodes.name(n) in _ROOTS for n in _flow(anchor))
+    if nodes.name(anchor) not in _FOLDS:
+        return True
+    # A root after another fold is that one's.
+    own = takewhile(lambda node: node is anchor or not is_anchor(node), _flow(anchor))
+    return any(nodes.name(node) in _ROOTS for node in own)
 
 
 def fusion_at(anchor: Node) -> Fusion:
