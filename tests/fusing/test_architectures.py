@@ -235,14 +235,37 @@ def results(model, inputs, dtype):
     return output, torch.cat([each.flatten() for each in gradients])
 
 
-def agreement(fused, model, inputs):
-    """Whether the output, and the gradients, differ by no more than PyTorch's own errors allow."""
-    found, expected = (results(each, inputs, torch.float32) for each in (fused, model))
-    exact = results(copy.deepcopy(model).double(), inputs, torch.float64)
-    for own, theirs, truth in zip(found, expected, exact, strict=True):
-        assert own.dtype == theirs.dtype
-        their_error = (theirs - truth).norm().clamp(max=1e-4 * truth.norm())
-        yield bool((own - theirs).norm() <= 3 * their_error + 1e-5 * truth.norm())
+def effects_of_kinks(wide, inputs, gradients):
+    """How the gradients change if a ReLU's input that is within rounding of 0 has the other sign.
+
+    One such input moves a small batch's by 0.3%, in PyTorch's float32 pass as often as in ours.
+    """
+    seen, flipped = [], None
+
+    def before_relu(_, arguments):
+        (z,) = arguments
+        seen.append(z.detach().flatten().clone())
+        if flipped is None or flipped[0] != len(seen) - 1:
+            return z
+        change = torch.zeros_like(seen[-1])
+        change[flipped[1]] = -2 * seen[-1][flipped[1]]
+        return z + change.view(z.shape)
+
+    for each in wide.modules():
+        if isinstance(each, torch.nn.ReLU):
+            each.register_forward_pre_hook(before_relu)
+    results(wide, inputs, torch.float64)
+    near = [(i, j) for i, z in enumerate(seen) for j in (z.abs() < 2e-5).nonzero()[:, 0].tolist()]
+    effects = [torch.zeros_like(gradients)]
+    for flipped in near:  # noqa: B007 (the hook reads it)
+        seen.clear()
+        effects.append(results(wide, inputs, torch.float64)[1] - gradients)
+    return torch.stack(effects, 1)
+
+
+def agree(own, theirs, truth):
+    their_error = (theirs - truth).norm().clamp(max=1e-4 * truth.norm())
+    return (own - theirs).norm() <= 3 * their_error + 1e-5 * truth.norm()
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -258,14 +281,19 @@ def test_architecture(name, device):
     assert len(report.left) == OTHER_FORMULAS.get(name, 0)
     assert TAKEN.get(name, set()) <= {step for each in report.fused for step in each.took}
 
-    fused = fused_twin(model)
+    fused, wide = fused_twin(model), copy.deepcopy(model).double()
     with foldnorm.plans.watch() as plans:
-        output_agrees, gradients_agree = agreement(fused, model, inputs)
+        found = results(fused, inputs, torch.float32)
     assert len(plans) >= len(report.fused)
-    assert output_agrees
-    if not gradients_agree and any(isinstance(each, torch.nn.ReLU) for each in model.modules()):
-        # In about one draw of eight, rounding puts the input of some ReLU on the other side of 0,
-        # in PyTorch's pass or in ours. That moves a small batch's gradients by 0.3%.
-        other = {key: x.flip(-1) if x.is_floating_point() else x for key, x in inputs.items()}
-        gradients_agree = all(agreement(fused, model, other))
-    assert gradients_agree
+    expected, exact = results(model, inputs, torch.float32), results(wide, inputs, torch.float64)
+    assert [each.dtype for each in found] == [each.dtype for each in expected]
+    assert agree(found[0], expected[0], exact[0])
+    own, theirs, truth = (each[1].double() for each in (found, expected, exact))
+    if not agree(own, theirs, truth):
+        effects = effects_of_kinks(wide, inputs, truth)
+        inverse = torch.linalg.pinv(effects.T @ effects)
+        own, theirs = (
+            each - effects @ (inverse @ (effects.T @ (each - truth))).round()
+            for each in (own, theirs)
+        )
+    assert agree(own, theirs, truth)
