@@ -16,6 +16,8 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
 ]
 
+needs_tracer = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="PyTorch has removed it")
+
 
 def assert_traces(module, inputs, other_inputs):
     traced = torch.jit.trace(copy.deepcopy(module), tuple(inputs), check_trace=False)
@@ -40,6 +42,7 @@ def assert_exports(module, inputs, other_inputs, tmp_path, dynamo=True):
     return {node.op_type for node in pytest.importorskip("onnx").load(path).graph.node}
 
 
+@needs_tracer
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("samples", [1, 4])
 def test_an_operator_traces(name, samples, device):
@@ -61,12 +64,14 @@ def test_an_operator_exports_with_the_older_exporter(name, tmp_path):
     assert_exports(module, make_inputs("cpu"), make_inputs("cpu", 4), tmp_path, dynamo=False)
 
 
+@needs_tracer
 def test_a_fused_model_that_has_run_traces(device):
     model, x = fused_twin(stack(device)), torch.randn(2, 3, 16, device=device)
     model(x)
     assert_traces(model, [x], [torch.randn(5, 4, 16, device=device)])
 
 
+@needs_tracer
 def test_in_place_traces(device):
     def function(x):
         return foldnorm.layer_norm_(x * 2, x.shape[-1:])
