@@ -9,7 +9,9 @@ from torch.fx import Graph, Node
 
 from foldnorm import _binding
 from foldnorm._fusing.rewriter import effects, nodes, sides
+from foldnorm._patching.formulas import BatchNorm, Running
 
+_CHANNELS_LAST = ((0, 2, 3, 1), (0, 2, 3, 4, 1))  # PyTorch has no such format at other ranks
 _FEWEST_ELEMENTS = 1 << 20  # below, the passes take a card less time than one more launch
 
 
@@ -53,7 +55,7 @@ def _take_biases(total: Node) -> None:
     )
     if not is_alike or result.requires_grad or (bias := _bias_of(terms[0], total)) is None:
         return
-    has_layout = order in (tuple(range(result.dim())), (0, *range(2, result.dim()), 1))
+    has_layout = nodes.is_contiguous(total) or order in _CHANNELS_LAST
     if not has_layout or math.prod(nodes.usual_shape(total)) < _FEWEST_ELEMENTS:
         return
     other_bias = _bias_of(terms[1], total)
@@ -61,17 +63,9 @@ def _take_biases(total: Node) -> None:
         term.update_arg(2, None)
     with total.graph.inserting_before(total):
         zeros = total.graph.call_function(torch.zeros_like, (bias,))
-        frozen = (zeros, zeros, None, bias, False, 0.0, 1.0)  # with an eps of 1, it divides by 1
-        arguments = (
-            "batch_norm",
-            terms[0],
-            *frozen,
-            None,
-            result.dtype,
-            None,
-            other_bias,
-            terms[1],
-        )
+        # With a variance of 0 and an eps of 1, it divides by 1.
+        shift = BatchNorm(None, None, 1.0, result.dtype, Running(measures=False))
+        arguments = (*shift.operator(terms[0], zeros, zeros, None, bias), other_bias, terms[1])
         new = total.graph.call_function(_binding.call, arguments)
     new.meta = total.meta | {effects.WRITTEN: []}
     total.replace_all_uses_with(new)
