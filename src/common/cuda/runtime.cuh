@@ -13,7 +13,6 @@
 namespace foldnorm::cuda {
 
 inline constexpr int kDefaultSharedBytes = 48 << 10;
-inline constexpr int kPortableCluster = 8;
 
 inline void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
@@ -63,10 +62,10 @@ inline void launch(const void* kernel, std::atomic<std::uint64_t>& prepared, con
   const DeviceGuard guard(context.cuda_device);
   const unsigned cluster = shape.cluster.x * shape.cluster.y;
   const std::uint64_t device_bit = std::uint64_t{1} << context.cuda_device;
-  if ((shape.shared_bytes > kDefaultSharedBytes || cluster > kPortableCluster) &&
+  if ((shape.shared_bytes > kDefaultSharedBytes || cluster > plan::kPortableCluster) &&
       (prepared.load() & device_bit) == 0) {
     const plan::Card& facts = card(context.cuda_device);
-    raise_limits(kernel, facts.shared_bytes, facts.max_cluster > kPortableCluster);
+    raise_limits(kernel, facts.shared_bytes, facts.max_cluster > plan::kPortableCluster);
     prepared |= device_bit;
   }
 

@@ -10,6 +10,8 @@ inline constexpr int kWarp = 32;
 inline constexpr int kPackBytes = 16;   // the widest access that a thread can make
 inline constexpr int kAllBanks = 128;   // bytes of shared memory, after which its banks repeat
 inline constexpr int kMaxCluster = 16;  // the hardware's limit; a card may allow less
+// Every card with clusters runs these. Larger ones must be asked for, and wait longer for a place.
+inline constexpr int kPortableCluster = 8;
 
 struct Card {
   int sms = 0;

@@ -10,7 +10,6 @@
 namespace foldnorm::plan {
 
 inline constexpr int kSectorBytes = 32;
-inline constexpr int kPortableCluster = 8;
 // Of a layer that is split. Wider rows would leave each thread too few of them.
 inline constexpr int kMostSplitChannels = 128;
 

@@ -16,7 +16,6 @@ constexpr std::int64_t least_unaligned_packs(DType dtype) {
   return dtype == DType::float32 ? 17 : 13;
 }
 constexpr int kLeastUnalignedLanes = 4;
-constexpr int kQuickCluster = 8;  // larger ones wait up to a tenth of their time for a place
 
 bool dtypes_suit_registers(const RowNormForward& args) {
   return has_one_parameter_dtype(args) && args.output.dtype == args.input.dtype;
@@ -50,7 +49,8 @@ bool suits_eight_unaligned(const RowNormForward& args, std::int64_t row_packs, c
 // allows.
 std::optional<Cut> full_eight_pack_cut(std::int64_t row_packs, const Card& card) {
   if (row_packs % (8 * kWarp) == 0 && row_packs <= 8 * 512) return cut_into(row_packs, 1, 8);
-  for (const int most : {std::min(kQuickCluster, card.max_cluster), card.max_cluster}) {
+  // Larger clusters wait up to a tenth of their time for a place.
+  for (const int most : {std::min(kPortableCluster, card.max_cluster), card.max_cluster}) {
     for (const int warps : {8, 7, 9, 6, 10, 5, 11, 12, 4, 13, 14, 15, 16}) {
       const int piece_packs = 8 * warps * kWarp;
       if (row_packs % piece_packs == 0 && row_packs / piece_packs <= most)
