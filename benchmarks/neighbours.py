@@ -203,6 +203,8 @@ def _prepare(index: int) -> None:
 
 def _measure(index: int) -> str:
     case, timer = CASES[index], timing.GraphTimer(replays=7)
+    # The driver clears what the last process freed, which would slow the floor by up to a sixth.
+    timing.warm_up(torch.device("cuda"))
     size = case.operands[0].draw().nbytes
     count = timing.sets_to_outgrow_cache(size)
     forward, backward = (

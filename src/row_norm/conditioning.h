@@ -312,7 +312,7 @@ struct Rotation : ConditionedSteps {
   static constexpr Conditioning kConditioning = Conditioning::rotation;
   static constexpr int kSetSums = 1;
 
-  // Staging the tables would cost as many instructions as it saves in waiting.
+  // Forward, a GPU's thread keeps its columns' factors for several rows.
   static FOLDNORM_INLINE Staged staged(const ConditionedNormForward& /*args*/) { return {}; }
 
   static FOLDNORM_INLINE Staged staged(const ConditionedNormBackward& args) {
@@ -326,14 +326,19 @@ struct Rotation : ConditionedSteps {
 
   template <class Row, class Values = typename Row::Values>
   static FOLDNORM_INLINE void epilogue(Row& row, const ConditionedNormForward& args, Values& z) {
-    weigh(row, args.problem, z);
     Values turned;
-    row.rotate(z, turned);
-    row.read_table(args.problem.sin, 0,
-                   [&](int i, const auto& sin) FOLDNORM_LAMBDA { turned[i] *= sin; });
-    row.read_table(args.problem.cos, 1, [&](int i, const auto& cos) FOLDNORM_LAMBDA {
+    terms(row, args.problem, z, turned, [&](int i, const auto& cos) FOLDNORM_LAMBDA {
       z[i] = multiply_add(z[i], cos, turned[i]);
     });
+  }
+
+  // The epilogue makes z[i] · own[i] + z[i's partner] · partners[i].
+  template <class Row, class Values>
+  static FOLDNORM_INLINE void factors(Row& row, const ConditionedNorm& problem, Values& own,
+                                      Values& partners) {
+    row.each([&](int i) FOLDNORM_LAMBDA { own[i] = 1; });
+    terms(row, problem, own, partners,
+          [&](int i, const auto& cos) FOLDNORM_LAMBDA { own[i] *= cos; });
   }
 
   template <class Row, class Values = typename Row::Values>
@@ -358,6 +363,18 @@ struct Rotation : ConditionedSteps {
   static FOLDNORM_INLINE void through_prologue(Row& row, const ConditionedNormBackward& args,
                                                Values& g) {
     row.write(args.grad_input, g);
+  }
+
+ private:
+  // Weighs z, leaves the sine's term in `turned`, and calls take(i, the cosine).
+  template <class Row, class Values, class Take>
+  static FOLDNORM_INLINE void terms(Row& row, const ConditionedNorm& problem, Values& z,
+                                    Values& turned, Take take) {
+    weigh(row, problem, z);
+    row.rotate(z, turned);
+    row.read_table(problem.sin, 0,
+                   [&](int i, const auto& sin) FOLDNORM_LAMBDA { turned[i] *= sin; });
+    row.read_table(problem.cos, 1, take);
   }
 };
 

@@ -390,3 +390,32 @@ def test_a_decorator_keeps_the_function_and_serves_methods(x):
 def test_wrong_targets(wrong):
     with pytest.raises(TypeError, match="a module, a pipeline or a function"):
         foldnorm.fuse(wrong)
+
+
+def _generated_forward():
+    """As code generators make it: its `__module__` is None."""
+    names = {}
+    exec("def forward(self, x):\n    return self.norm(x + x.flip(0))", names)
+    return names["forward"]
+
+
+class _CallableForward:
+    def __get__(self, module, kind):
+        return self if module is None else functools.partial(_generated_forward(), module)
+
+    def __call__(self, module, x):
+        return _generated_forward()(module, x)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [_generated_forward(), functools.partialmethod(_generated_forward()), _CallableForward()],
+    ids=["generated", "partial", "callable"],
+)
+def test_a_forward_that_no_file_defines(forward, x, device):
+    model = type("Generated", (nn.Module,), {"forward": forward})()
+    model.norm = nn.LayerNorm(16, device=device)
+    expected = step(model, x)
+    assert "norm" in str(foldnorm.explain(model, x))
+    assert_same(step(foldnorm.fuse(model), x), expected)
+    assert kernel_calls(model, x) == 1

@@ -58,5 +58,34 @@ TEST(ConditionedPlan, EveryProblemWithinTheLimitsGetsAValidOne) {
   }
 }
 
+// Its rows are 4 sequences of tokens, each with some heads.
+ConditionedRows rotation_of(std::int64_t tokens, std::int64_t heads, Strides weight, Strides cos,
+                            Strides sin) {
+  const auto with = [](Strides strides) { return Volume{memory.data(), DType::bfloat16, strides}; };
+  const Volume rows = with({tokens * heads * 128, heads * 128, 128});
+  const ConditionedNormForward args = {.problem = {.conditioning = Conditioning::rotation,
+                                                   .rotated = 128,
+                                                   .rows = {4, tokens, heads},
+                                                   .width = 128,
+                                                   .input = as_const(rows),
+                                                   .weight = as_const(with(weight)),
+                                                   .cos = as_const(with(cos)),
+                                                   .sin = as_const(with(sin))},
+                                       .output = rows};
+  return make_plan(args, kCards[0], {}).rows;
+}
+
+TEST(ConditionedPlan, ATeamTakesOnlyRowsThatRotateAlike) {
+  using Step = std::array<unsigned, 3>;
+  const Strides by_token = {0, 128, 0};
+  const Strides by_head = {0, 0, 128};
+  EXPECT_EQ(rotation_of(4096, 32, {}, by_token, by_token).step, (Step{0, 0, 8}));
+  EXPECT_EQ(rotation_of(4096, 28, {}, by_token, by_token).turns, 7);
+  EXPECT_EQ(rotation_of(4096, 11, {}, by_token, by_token).step, (Step{1, 0, 0}));
+  EXPECT_EQ(rotation_of(4096, 32, by_head, by_token, by_token).step, (Step{1, 0, 0}));
+  EXPECT_EQ(rotation_of(4096, 32, {128, 0, 0}, by_token, by_head).turns, 1);
+  EXPECT_EQ(rotation_of(1, 32, {}, by_token, by_token).turns, 1);
+}
+
 }  // namespace
 }  // namespace foldnorm::plan

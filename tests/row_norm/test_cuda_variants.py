@@ -20,7 +20,7 @@ from common.forcing import (
 )
 from common.oracle import assert_accurate, padded, shifted
 from row_norm.oracle import check_norm, check_rows, exact_norm, make_parameters, our_norm
-from row_norm.sides import FORMS, check_sides, usual_operands
+from row_norm.sides import FORMS, check_sides, random_operands, usual_operands
 from tanimoto.oracle import check_tanimoto, related_pair
 
 pytestmark = pytest.mark.cuda
@@ -405,3 +405,27 @@ def test_rows_with_sides(form, width, words, dtype):
     with foldnorm.plans.watch(words, words) as plans:
         check_sides(form, usual_operands(form, (3, 70, width), "cuda", dtype))
     assert_all_followed(plans, "conditioned", *(["pack=1"] if "scalar" in words else []))
+
+
+@pytest.mark.parametrize("words", ["", "hopper=0 teams=32", "scalar=1"])
+@pytest.mark.parametrize(
+    ("weight", "cos", "sin", "turns"),
+    [
+        ((), (35, 1), (35, 1), 6),  # along the heads
+        ((12,), (35, 1), (35, 1), 3),  # the samples
+        ((12,), (3, 1, 1), (3, 1, 1), 5),  # the tokens
+        ((), (3, 35, 1), (35, 12), 1),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(("width", "rotated"), [(128, 128), (96, 32), (12, 8), (512, 512)])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rows_that_rotate_alike(interleaved, width, rotated, weight, cos, sin, turns, words):
+    shapes = {"weight": (*weight, width), "cos": (*cos, rotated), "sin": (*sin, rotated)}
+    operands = random_operands("cuda", torch.bfloat16, x=(3, 35, 12, width), **shapes)
+    words = words.replace("32", "32" if width <= 128 else "3")
+    with foldnorm.plans.watch(f"turns=6 {words}") as plans:
+        found = check_sides("rotary", operands, interleaved=interleaved)[0]
+    assert_followed(plans[0], f"turns={turns}")
+    with foldnorm.plans.watch(f"turns=1 {words}"):
+        assert torch.equal(found, FORMS["rotary"](**operands, interleaved=interleaved))

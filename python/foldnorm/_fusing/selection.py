@@ -38,7 +38,7 @@ def is_candidate(module: Module) -> bool:
     may_fold = names & (_NORMS | _SPREADS | _CLASSES) or (
         names & {"mean", "sum"} and names & {"rsqrt", "/"}
     )
-    is_pytorchs = type(module).forward.__module__.startswith("torch.")
+    is_pytorchs = _package(type(module).forward) == "torch"
     return (bool(may_fold) and not is_pytorchs) or holds_norm(module)
 
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "common/plan/largest_divisor.h"
 #include "image_norm/plan/forced.h"
 #include "image_norm/plan/pass.h"
 
@@ -12,16 +13,6 @@ namespace foldnorm::plan {
 inline constexpr int kSectorBytes = 32;
 // Of a layer that is split. Wider rows would leave each thread too few of them.
 inline constexpr int kMostSplitChannels = 128;
-
-// The largest divisor of `number`, up to `most`, for which holds(divisor); or else 0.
-template <class Holds>
-int largest_divisor(int number, std::int64_t most, Holds holds) {
-  for (int divisor = static_cast<int>(std::min<std::int64_t>(number, most)); divisor > 0;
-       --divisor) {
-    if (number % divisor == 0 && holds(divisor)) return divisor;
-  }
-  return 0;
-}
 
 // Whether most of a second read would come from L2.
 inline bool stays_in_cache(const ImageTraffic& traffic, const Card& card) {
@@ -63,8 +54,7 @@ class Layers {
     for (int groups = 1; groups <= std::min(problem.groups, most / group); ++groups) {
       if (problem.groups % groups == 0 && suits(groups)) return groups * group;
     }
-    return std::max(largest_divisor(problem.groups, most / group, [](int) { return true; }), 1) *
-           group;
+    return std::max(largest_divisor(problem.groups, most / group), 1) * group;
   }
 
   [[nodiscard]] int split_layer(std::int64_t filling) const {

@@ -12,10 +12,6 @@ namespace foldnorm::cuda {
 // would all queue at the same few lines.
 __device__ __forceinline__ bool warms_cache() { return blockIdx.x == 0; }
 
-__device__ __forceinline__ void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // An *opaque zero*: no grid has a third dimension, but the assembler cannot know. Adding it makes a
 // value seem new, so what was derived from the old one is not kept in registers.
 __device__ __forceinline__ unsigned opaque_zero() { return blockIdx.z; }

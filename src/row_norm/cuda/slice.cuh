@@ -10,6 +10,10 @@
 
 namespace foldnorm::cuda {
 
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Each pack is a chain of additions of its own.
 template <int N, int K, int kSums, class Add, class HasPack>
 __device__ __forceinline__ Sums<kSums> sum_packs(Add add, HasPack has_pack) {

@@ -2,8 +2,10 @@
 #include "row_norm/plan/conditioned.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
+#include "common/plan/largest_divisor.h"
 #include "row_norm/plan/cuts.h"
 #include "row_norm/plan/forced.h"
 
@@ -17,6 +19,10 @@ constexpr int kBackwardThreads = 256;
 constexpr int kTurnsOfStart = 3;
 constexpr int kStages = 2;            // one is a sixth slower, and three are no quicker
 constexpr int kSpareBytes = 4 << 10;  // of an SM's shared memory, for its blocks' folds
+// A rotation's turns share its setup but lengthen the last wave, so the best count grows as the
+// root of an SM's elements over these. Eight are no quicker than four, and 16 a tenth slower.
+constexpr double kElementsOfOneTurn = 3 << 10;
+constexpr double kMostRotationTurns = 7;
 
 using Operands = std::initializer_list<ConstVolume>;
 
@@ -93,7 +99,7 @@ ConditionedPlan cut_rows(const ConditionedNorm& problem, int pack, const BlockNe
   const std::int64_t items = ceil_div(problem.width / pack, together);
   const auto pieces =
       static_cast<int>(ceil_div(items, most_packs * forced.threads.value_or(most_threads)));
-  require(!is_paired || pieces == 1, "a row that rotates is held by one team");
+  require(!rotates || pieces == 1, "a row that rotates is held by one team");
   Cut cut = cut_into(items, pieces, most_packs);
   // A lane alone on a row would use half of each sector that it touches.
   if (cut.threads == 1 && cut.packs > 1) cut = {ceil_div(cut.packs, 2), 2};
@@ -115,6 +121,7 @@ ConditionedPlan cut_rows(const ConditionedNorm& problem, int pack, const BlockNe
                    .pieces = static_cast<int>(ceil_div(items, cut.packs * cut.threads))},
       .rows = {.by_inner = Divisor(problem.rows[2]),
                .by_set = Divisor(in_set),
+               .inner = static_cast<unsigned>(problem.rows[2]),
                .in_set = static_cast<unsigned>(in_set),
                .all = static_cast<unsigned>(all),
                .packs = cut.packs * together,
@@ -147,6 +154,27 @@ std::int64_t blocks_for_set(std::int64_t sets, std::int64_t turns, std::int64_t 
   return ceil_div(turns, ceil_div(turns, best));
 }
 
+struct Turns {
+  int count = 1;
+  int index = 0;  // along which a team moves
+};
+
+// Rows rotate alike along an index that the weight and the tables lack, such as the heads'.
+Turns turns_of_rotation(const ConditionedNorm& problem, const Card& card, const RowForced& forced) {
+  const std::int64_t elements = problem.rows[0] * problem.rows[1] * problem.rows[2] * problem.width;
+  const double suited = std::sqrt(static_cast<double>(elements) / (kElementsOfOneTurn * card.sms));
+  const int most = forced.turns.value_or(static_cast<int>(std::min(suited, kMostRotationTurns)));
+  Turns best;
+  for (const int index : {2, 1, 0}) {
+    if ((problem.weight.strides[index] | problem.cos.strides[index] | problem.sin.strides[index]) !=
+        0)
+      continue;
+    const int count = largest_divisor(static_cast<int>(problem.rows[index]), most);
+    if (count > best.count) best = {count, index};
+  }
+  return best;
+}
+
 }  // namespace
 
 ConditionedPlan make_plan(const ConditionedNormForward& args, const Card& card,
@@ -154,7 +182,16 @@ ConditionedPlan make_plan(const ConditionedNormForward& args, const Card& card,
   const DType normalized = is_there(args.sum) ? args.sum.dtype : args.problem.input.dtype;
   const int pack = pack_for(args.problem, normalized,
                             {args.residual, as_const(args.output), as_const(args.sum)}, forced);
-  return cut_rows(args.problem, pack, needs_of(args, pack, card, forced), card, forced);
+  const Turns turns = args.problem.conditioning == Conditioning::rotation
+                          ? turns_of_rotation(args.problem, card, forced)
+                          : Turns{};
+  ConditionedNorm first_turn = args.problem;
+  first_turn.rows[turns.index] /= turns.count;
+  ConditionedPlan plan =
+      cut_rows(first_turn, pack, needs_of(args, pack, card, forced), card, forced);
+  plan.rows.turns = turns.count;
+  plan.rows.step[turns.index] = static_cast<unsigned>(first_turn.rows[turns.index]);
+  return plan;
 }
 
 ConditionedPlan make_plan(const ConditionedNormBackward& args, const Card& card,

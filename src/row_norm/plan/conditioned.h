@@ -1,5 +1,6 @@
-// From conditioned rows and a card to their launches. Forward, a team takes one row. Backward, a
-// block keeps to one set, and its teams take that set's rows in turns.
+// From conditioned rows and a card to their launches. Forward, a team takes one row, or in turns
+// several that rotate alike. Backward, a block keeps to one set, and its teams take that set's rows
+// in turns.
 #pragma once
 
 #include "common/plan/segments.h"
@@ -13,7 +14,7 @@ struct RowForced;
 constexpr int backward_packs(int pack) { return pack == 1 ? 8 : 16 / pack; }
 
 // Forward, 32 elements pay for its setup and its fold. A modulation has one pack more, so that a
-// single warp takes rows of 1152 or 1280. A rotation keeps two values for each, and so has half.
+// single warp takes rows of 1152 or 1280. A rotation keeps more values for each, and so has half.
 constexpr int forward_packs(int pack, Conditioning conditioning) {
   if (conditioning == Conditioning::rotation) return backward_packs(pack);
   return pack == 1 ? 16 : 32 / pack + (conditioning == Conditioning::modulation ? 1 : 0);
@@ -36,13 +37,16 @@ struct ConditionedStaging {
   std::array<int, kMostStaged> operands = {};
 };
 
+// Forward, it counts only the rows of the first turn.
 struct ConditionedRows {
-  Divisor by_inner;         // the rows along the last index
+  Divisor by_inner;
   Divisor by_set;           // forward: the rows in a set. Backward: its blocks
+  unsigned inner;           // the rows along the last index
   unsigned in_set;          // rows
   unsigned all;             // rows
   unsigned set_blocks = 1;  // backward
-  int turns = 1;            // likewise
+  int turns = 1;
+  std::array<unsigned, 3> step = {};  // forward: from a team's row to its next
   int packs;
   bool is_paired;  // a thread's packs come in pairs that rotate into each other
   float inverse_width;

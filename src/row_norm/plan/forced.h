@@ -37,8 +37,8 @@ struct RowForced : Forced {
   Choice tile_kib = take("tile_kib", 1, 256);
   Choice turns = take("turns", 1, 1024);  // backward: tiles for each block
 
-  // Conditioned rows take `scalar`, `packs`, `threads` as the most, `teams`, `stages`, and
-  // `row_blocks` for each set.
+  // Conditioned rows take `scalar`, `packs`, `threads` as the most, `teams`, `stages`,
+  // `row_blocks` for each set, and `turns` as the most in a rotation's forward pass.
 
   [[nodiscard]] bool needs_pipeline() const {
     return pipelined == 1 || general == 1 || split == 1 || grid_reduction == 1;

@@ -59,13 +59,13 @@ __global__ void __launch_bounds__(plan::most_conditioned_threads(Steps::kSetSums
 #pragma unroll 1
   for (int turn = rows.turns - 1 + ahead; turn >= 0; --turn) {
     if (turn >= ahead && row_in(turn - ahead) < rows.in_set)
-      stages.start_copying(slice, RowPlace(problem, rows, set, row_in(turn - ahead)));
+      stages.start_copying(slice, RowPlace(rows, set, row_in(turn - ahead)));
     stages.advance();
     if (turn >= rows.turns) continue;
     // A team past the last row works on whatever it finds, so that it can join every barrier.
     const unsigned index = min(row_in(turn), rows.in_set - 1);
     const bool is_real = index == row_in(turn);
-    const RowPlace place(problem, rows, set, index);
+    const RowPlace place(rows, set, index);
     Row row(problem, slice, place, is_real && maps, stages, sums);
     const RowScale saved = stages.saved();
     typename Row::Values z;

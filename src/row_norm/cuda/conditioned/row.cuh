@@ -68,12 +68,18 @@ struct RowPlace {
   unsigned outer;
   unsigned inner;
 
-  __device__ __forceinline__ RowPlace(const ConditionedNorm& problem,
-                                      const plan::ConditionedRows& rows, unsigned own_set,
+  __device__ __forceinline__ RowPlace(const plan::ConditionedRows& rows, unsigned own_set,
                                       unsigned in_set)
-      : set(own_set),
-        outer(in_set / rows.by_inner),
-        inner(in_set - outer * static_cast<unsigned>(problem.rows[2])) {}
+      : set(own_set), outer(in_set / rows.by_inner), inner(in_set - outer * rows.inner) {}
+
+  [[nodiscard]] __device__ __forceinline__ RowPlace
+  after(const std::array<unsigned, 3>& step) const {
+    RowPlace next = *this;
+    next.set += step[0];
+    next.outer += step[1];
+    next.inner += step[2];
+    return next;
+  }
 
   template <class AnyVolume>
   [[nodiscard]] __device__ __forceinline__ char* in(const AnyVolume& operand) const {
@@ -126,6 +132,12 @@ class ConditionedRow {
         [&](int i, float value) { body(i, rotates(i / N) ? value : past); });
   }
 
+  // Starts to bring its columns of any row into L2.
+  __device__ __forceinline__ void ask_for(const ConstVolume& operand, const RowPlace& place) const {
+    const char* row = place.in(operand);
+    unrolled<K>([&](int k) { prefetch(row + slice_.column[k] * size_of(operand.dtype)); });
+  }
+
   __device__ __forceinline__ void write(const Volume& operand, const Values& values) const {
     if (!is_there(operand)) return;
     char* row = place_.in(operand);
@@ -143,17 +155,20 @@ class ConditionedRow {
                [&](auto tag) { Pack<decltype(tag)::value, N * K>::round(values).unpack(values); });
   }
 
+  // Calls body(i, the element that it rotates with if it rotates).
+  template <class Body>
+  __device__ __forceinline__ void each_with_partner(Body body) const {
+    if (N == 1 || !problem_.interleaved) return each([&](int i) { body(i, i ^ N); });
+    each([&](int i) { body(i, i ^ 1); });
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool rotates(int pack) const {
+    return slice_.column[pack] < problem_.rotated;
+  }
+
   __device__ __forceinline__ void rotate(const Values& values, Values& turned) const {
-    const auto by = [&](int distance) {
-      each([&](int i) {
-        turned[i] = (i & distance) == 0 ? -values[i ^ distance] : values[i ^ distance];
-      });
-    };
-    if (N == 1 || !problem_.interleaved) {
-      by(N);
-    } else {
-      by(1);
-    }
+    each_with_partner(
+        [&](int i, int partner) { turned[i] = i < partner ? -values[partner] : values[partner]; });
     if (problem_.rotated == problem_.width) return;
     each([&](int i) { turned[i] = rotates(i / N) ? turned[i] : 0; });
   }
@@ -164,10 +179,6 @@ class ConditionedRow {
   }
 
  private:
-  [[nodiscard]] __device__ __forceinline__ bool rotates(int k) const {
-    return slice_.column[k] < problem_.rotated;
-  }
-
   template <class ColumnOf, class Body>
   __device__ __forceinline__ void read_at(const ConstVolume& operand, ColumnOf column_of,
                                           Body body) const {
