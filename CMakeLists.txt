@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(foldnorm VERSION 0.1.0 LANGUAGES CXX)
+project(foldnorm VERSION 0.2.0 LANGUAGES CXX)
 
 set(FOLDNORM_CUDA ON CACHE STRING
     "The CUDA kernels. ON: if nvcc is found. IF_GPU: if a card is also present or named. OFF: never")

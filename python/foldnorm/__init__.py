@@ -25,7 +25,7 @@ from foldnorm.image_norms import (
 )
 from foldnorm.losses import dice_ce_loss, dice_loss, overlap_sums, tanimoto_loss
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Explanation",
     "PatchReport",

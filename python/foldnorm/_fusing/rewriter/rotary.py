@@ -76,7 +76,7 @@ def rotate(fusion: Fusion, rotation: Rotation, output: Node) -> None:
 
 
 def beats_inductor(interleaved: bool, result: Node) -> bool:
-    """Its forward pass is quicker for halves, but takes pairs one element at a time."""
+    """Its forward pass is as quick for halves, but takes pairs one element at a time."""
     return interleaved or nodes.example(result).requires_grad
 
 
