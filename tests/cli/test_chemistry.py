@@ -2,6 +2,7 @@
 
 import csv
 import fcntl
+import functools
 import gzip
 import io
 import os
@@ -245,8 +246,10 @@ def test_progress_on_a_terminal_and_ctrl_c(words, shown, write, tmp_path):
     streams = {"stdout": subprocess.DEVNULL, "stderr": theirs}
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     command = [*COMMAND, *words.split()]
+    # A shell's background job ignores Ctrl-C, and its children would inherit that.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(
-        command, **streams, cwd=tmp_path, env=environment, process_group=0
+        command, **streams, cwd=tmp_path, env=environment, process_group=0, preexec_fn=heed
     ) as child:
         os.close(theirs)
         text = b""
