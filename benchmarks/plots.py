@@ -1,4 +1,4 @@
-"""Draws the tables of docs/benchmarks.md as bars, beside it. It needs matplotlib."""
+"""Draws the tables of docs/benchmarks.md as bars, into docs/plots. It needs matplotlib."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -30,7 +30,7 @@ def draw(name: str, rows: Sequence[Row], panels: dict[str, Series], most: float)
         axes.set(xlabel=label, xlim=(0, most), ylim=(len(rows) - 0.5, -0.5))
         axes.set_yticks(range(len(rows)), [next(iter(row.values())) for row in rows])
     figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
-    figure.savefig(DOCS / f"{name}.png", dpi=80)
+    figure.savefig(DOCS / f"plots/{name}.png", dpi=80)
 
 
 def speed_up(column: str) -> Callable[[Row], float]:

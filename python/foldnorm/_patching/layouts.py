@@ -48,6 +48,11 @@ def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
 
 
+def is_channels_last(order: Order | None) -> bool:
+    """PyTorch has no such format at other ranks."""
+    return order in (channels_last(4), channels_last(5))
+
+
 def as_the_original(
     formula: formulas.Formula,
     apply: Callable[[Any], Any],
@@ -76,7 +81,7 @@ def as_the_original(
 
 def keeps_channels_last(formula: object, given: Order | None) -> bool:
     """Even where PyTorch's operator gives NCHW, which the next convolution would copy back."""
-    is_last = given in (channels_last(4), channels_last(5))
+    is_last = is_channels_last(given)
     return is_last and isinstance(formula, formulas.ImageNorm)
 
 

@@ -9,9 +9,9 @@ from torch.fx import Graph, Node
 
 from foldnorm import _binding
 from foldnorm._fusing.rewriter import effects, nodes, sides
+from foldnorm._patching import layouts
 from foldnorm._patching.formulas import BatchNorm, Running
 
-_CHANNELS_LAST = ((0, 2, 3, 1), (0, 2, 3, 4, 1))  # PyTorch has no such format at other ranks
 _FEWEST_ELEMENTS = 1 << 20  # below, the passes take a card less time than one more launch
 
 
@@ -55,7 +55,7 @@ def _take_biases(total: Node) -> None:
     )
     if not is_alike or result.requires_grad or (bias := _bias_of(terms[0], total)) is None:
         return
-    has_layout = nodes.is_contiguous(total) or order in _CHANNELS_LAST
+    has_layout = nodes.is_contiguous(total) or layouts.is_channels_last(order)
     if not has_layout or math.prod(nodes.usual_shape(total)) < _FEWEST_ELEMENTS:
         return
     other_bias = _bias_of(terms[1], total)
